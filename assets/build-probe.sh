@@ -1,0 +1,7 @@
+#!/bin/sh
+# Compiles the probe to assets/probe.bpf.o, or to the path given. Needs clang.
+set -eu
+here=$(dirname "$0")
+# Version 1 of the instruction set is the one that every kernel since 4.17 verifies.
+clang -target bpfel -mcpu=v1 -O2 -Wall -Werror -fno-ident -fno-addrsig \
+    -c "$here/probe.bpf.c" -o "${1:-$here/probe.bpf.o}"

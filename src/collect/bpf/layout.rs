@@ -1,0 +1,62 @@
+//! The structs of assets/probe.bpf.c, which explains them. The loader checks their sizes against it.
+
+use bytemuck::{Pod, Zeroable};
+
+pub const SYSCALL: u8 = 0;
+
+pub const COMPAT: u32 = 1;
+pub const NEWBORN: u32 = 2;
+pub const EXECED: u32 = 4;
+pub const EXITED: u32 = 8;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Key {
+    pub pid: u32,
+    pub number: i32,
+    pub cpu: u16,
+    pub generation: u8,
+    pub kind: u8,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Entry {
+    pub count: u64,
+    pub cpu_ns: u64,
+    pub watched_ns: u64,
+    pub faults: u64,
+    pub created_ns: u64,
+    pub named_ns: u64,
+    pub name: [u8; 16],
+    pub parent: u32,
+    pub local_pid: u32,
+    pub flags: u32,
+    pub padding: [u32; 5],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct CpuState {
+    pub calls: u64,
+    pub dropped_calls: u64,
+    pub dropped_slices: u64,
+    pub hook_runs: u64,
+    pub inserts: u64,
+    pub slice: [u64; 4],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Control {
+    pub window_clock: u64,
+    pub namespace_device: u64,
+    pub namespace_inode: u64,
+    pub compat_offset: u64,
+    pub compat_mask: u64,
+    pub compat_value: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Generations([[u8; 4096]; 16]);

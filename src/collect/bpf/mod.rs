@@ -1,0 +1,201 @@
+//! The BPF source: exact counts by process and syscall, and hooks that tell which processes ran.
+
+mod layout;
+mod load;
+
+use std::os::fd::{OwnedFd, RawFd};
+
+use bytemuck::Zeroable;
+
+use super::ledger::{Ledger, Tally};
+use super::pid_files::PidView;
+use super::tap::{Activity, Tap};
+use crate::model::human::text_from_bytes;
+use crate::model::sample::{SyscallCount, combine_calls};
+use crate::model::status::Problem;
+use crate::model::syscall::{Abi, SyscallId};
+use crate::sys::bpf::{attach_raw_tracepoint, possible_cpus};
+use crate::sys::process::monotonic_time;
+use layout::{Control, CpuState, Entry, Key};
+use load::{Maps, Programs, refused};
+
+/// Where the saved registers tell a 32-bit task: the code segment on x86-64, PSTATE on arm64.
+const COMPAT_TEST: (u64, u64, u64) =
+    if cfg!(target_arch = "aarch64") { (264, 0x10, 0x10) } else { (136, 0xffff, 0x23) };
+pub const NATIVE_ABI: Abi = if cfg!(target_arch = "aarch64") { Abi::Aarch64 } else { Abi::X86_64 };
+const COMPAT_ABI: Abi = if cfg!(target_arch = "aarch64") { Abi::Arm } else { Abi::X86 };
+
+pub struct BpfTap {
+    maps: Maps,
+    programs: Programs,
+    cpus: Vec<u32>,
+    control: Control,
+    syscall_link: Option<OwnedFd>,
+    switch_link: Option<OwnedFd>,
+    _standing_links: [OwnedFd; 4],
+    switch_hook_windowed: bool,
+    hooks_trusted: bool,
+    /// Each CPU's state when the entries were last drained.
+    drained: Vec<CpuState>,
+}
+
+impl BpfTap {
+    pub fn open(view: PidView, fault_counters: &[(u32, RawFd)]) -> Result<Self, Problem> {
+        let cpus =
+            possible_cpus().map_err(|error| Problem::new(format!("can't list the CPUs: {error}"), "mount /sys"))?;
+        let (maps, programs) = load::load(&cpus, view.namespace.is_some())?;
+        let (namespace_device, namespace_inode) = view.namespace.unwrap_or_default();
+        let (compat_offset, compat_mask, compat_value) = COMPAT_TEST;
+        let control =
+            Control { window_clock: 0, namespace_device, namespace_inode, compat_offset, compat_mask, compat_value };
+        maps.controls.set(&0, &control).map_err(refused)?;
+        for (cpu, fd) in fault_counters {
+            maps.fault_counters.set(cpu, fd).map_err(refused)?;
+        }
+        let attach = |tracepoint, program| attach_raw_tracepoint(tracepoint, program).map_err(refused);
+        Ok(Self {
+            switch_link: Some(attach(c"sched_switch", &programs.on_switch)?),
+            _standing_links: [
+                attach(c"hrtimer_expire_entry", &programs.on_timer)?,
+                attach(c"sched_process_exec", &programs.on_exec)?,
+                attach(c"sched_process_exit", &programs.on_exit)?,
+                attach(c"task_newtask", &programs.on_fork)?,
+            ],
+            syscall_link: None,
+            switch_hook_windowed: false,
+            hooks_trusted: true,
+            drained: vec![CpuState::zeroed(); cpus.len()],
+            maps,
+            programs,
+            cpus,
+            control,
+        })
+    }
+
+    fn run_window_clock(&mut self, running: bool) {
+        let clock = self.control.window_clock;
+        if running != (clock & 1 == 1) {
+            let flipped = (monotonic_time().as_nanos() as u64).wrapping_sub(clock);
+            self.control.window_clock = flipped & !1 | u64::from(running);
+            // Updating an array that exists can't fail.
+            let _ = self.maps.controls.set(&0, &self.control);
+        }
+    }
+
+    fn sync_switch_hook(&mut self, in_window: bool) {
+        if self.switch_hook_windowed && !in_window {
+            self.switch_link = None;
+        } else if self.switch_link.is_none() {
+            self.switch_link = attach_raw_tracepoint(c"sched_switch", &self.programs.on_switch).ok();
+        }
+    }
+
+    fn cpu_states(&self) -> Vec<CpuState> {
+        self.maps.cpu_states.get(&0).unwrap_or_else(|_| self.drained.clone())
+    }
+
+    fn enter(&self, tally: &mut Tally, key: &Key, entry: &Entry) {
+        tally.local_pid = tally.local_pid.or((entry.local_pid != 0).then_some(entry.local_pid));
+        tally.execed |= entry.flags & layout::EXECED != 0;
+        tally.exited |= entry.flags & layout::EXITED != 0;
+        if entry.flags & layout::NEWBORN != 0 {
+            tally.parent = Some(entry.parent);
+        }
+        if key.kind == layout::SYSCALL {
+            let abi = if entry.flags & layout::COMPAT != 0 { COMPAT_ABI } else { NATIVE_ABI };
+            let count = SyscallCount { id: SyscallId { abi, number: key.number }, calls: entry.count };
+            return tally.on_cpu(key.cpu.into()).syscalls.push(count);
+        }
+        tally.watched_ns += entry.watched_ns.min(entry.cpu_ns);
+        let share = tally.on_cpu(key.cpu.into());
+        share.cpu_ns += entry.cpu_ns;
+        share.switches += entry.count;
+        share.faults += entry.faults;
+        if self.hooks_trusted {
+            tally.settled.cpu_ns += entry.cpu_ns;
+            tally.settled.switches += entry.count;
+            tally.settled.faults += entry.faults;
+        }
+    }
+
+    /// Enters the entries of one pid between two of its execs or exits.
+    fn enter_generation(&self, ledger: &mut Ledger, entries: &[(Key, Entry)]) {
+        let Some((key, named)) = entries.iter().max_by_key(|(_, entry)| entry.named_ns) else { return };
+        let name = text_from_bytes(named.name.split(|byte| *byte == 0).next().unwrap_or_default());
+        let is_newborn = entries.iter().any(|(_, entry)| entry.flags & layout::NEWBORN != 0);
+        // A process runs on a little after its exit hook; that is still the same process.
+        let is_renamed = |tally: &Tally| named.named_ns > tally.named_ns && tally.name.as_ref() != Some(&name);
+        let tally = ledger.process_unless(key.pid, |tally| tally.exited && (is_newborn || is_renamed(tally)));
+        if tally.name.is_none() || named.named_ns > tally.named_ns {
+            (tally.name, tally.named_ns) = (Some(name), named.named_ns);
+        }
+        entries.iter().for_each(|(key, entry)| self.enter(tally, key, entry));
+        tally.shares.iter_mut().for_each(|share| combine_calls(&mut share.syscalls));
+    }
+}
+
+impl Tap for BpfTap {
+    fn attach(&mut self) -> Result<(), Problem> {
+        self.sync_switch_hook(true);
+        self.syscall_link = Some(attach_raw_tracepoint(c"sys_enter", &self.programs.on_syscall).map_err(refused)?);
+        self.run_window_clock(true);
+        Ok(())
+    }
+
+    fn detach(&mut self, _: &mut Ledger) {
+        self.run_window_clock(false);
+        self.syscall_link = None;
+        self.sync_switch_hook(false);
+    }
+
+    fn activity(&mut self, ledger: &mut Ledger) -> Vec<Activity> {
+        let states = self.cpu_states();
+        let inserts: u64 =
+            states.iter().zip(&self.drained).map(|(now, then)| now.inserts.wrapping_sub(then.inserts)).sum();
+        if inserts > u64::from(load::entry_capacity(self.cpus.len()) / 4) {
+            self.drain(ledger);
+        }
+        states.iter().map(|state| Activity { calls: state.calls, hook_runs: state.hook_runs }).collect()
+    }
+
+    fn drain(&mut self, ledger: &mut Ledger) {
+        let states = self.cpu_states();
+        let mut entries = Vec::new();
+        // Whatever a failed read leaves in the map is taken by the next.
+        let _ = self.maps.entries.drain(|key, entry| entries.push((*key, *entry)));
+        entries.sort_unstable_by_key(|(key, _)| (key.pid, key.generation));
+        let mut generations: Vec<_> =
+            entries.chunk_by(|(a, _), (b, _)| (a.pid, a.generation) == (b.pid, b.generation)).collect();
+        generations.sort_by_cached_key(|entries| entries.iter().map(|(_, entry)| entry.created_ns).min());
+        generations.into_iter().for_each(|entries| self.enter_generation(ledger, entries));
+        for ((now, then), &cpu) in states.iter().zip(&self.drained).zip(&self.cpus) {
+            let calls = now.dropped_calls.wrapping_sub(then.dropped_calls);
+            ledger.dropped += calls + now.dropped_slices.wrapping_sub(then.dropped_slices);
+            if calls > 0 {
+                ledger
+                    .process(Ledger::UNATTRIBUTED)
+                    .on_cpu(cpu)
+                    .syscalls
+                    .push(SyscallCount { id: SyscallId::UNKNOWN, calls });
+            }
+        }
+        self.drained = states;
+    }
+
+    fn follow_cpus(&mut self, _: &[u32], fault_counters: &[(u32, RawFd)], _: &mut Ledger) {
+        fault_counters.iter().for_each(|(cpu, fd)| drop(self.maps.fault_counters.set(cpu, fd)));
+    }
+
+    fn has_hooks(&self) -> bool {
+        true
+    }
+
+    fn trust_hooks(&mut self, trusted: bool) {
+        self.hooks_trusted = trusted;
+    }
+
+    fn window_switch_hook(&mut self, windowed: bool) {
+        self.switch_hook_windowed = windowed;
+        self.sync_switch_hook(self.syscall_link.is_some());
+    }
+}

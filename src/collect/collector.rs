@@ -1,0 +1,306 @@
+//! Opens every source that works, and joins their counts into one `Sample` per interval.
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustc_hash::FxHashMap;
+
+use super::bpf::BpfTap;
+use super::budget::Policy;
+use super::cpu_time::{self, CpuTimes};
+use super::interrupts::Interrupts;
+use super::perf_group::Linux;
+use super::pid_files::{PidView, Stat};
+use super::pmu::Pmu;
+use super::probe::Probe;
+use super::processes::{Poller, Processes};
+use super::software::SoftwareEvents;
+use super::tap::Tap;
+use super::tracepoint::PerfTap;
+use super::{Settings, denial, tracers};
+use crate::host::Root;
+use crate::model::host::Host;
+use crate::model::sample::{CpuSample, Gap, Sample, Source, WorkingSet};
+use crate::model::status::Problem;
+use crate::model::value::Quality;
+use crate::sys::process::{monotonic_time, unix_ms_now};
+
+const PARKED: &str = "counting syscalls went over budget, and this host has isolated or nohz_full CPUs, which each \
+                      attach would interrupt; pass --cycle to sample anyway, or --exact";
+
+pub struct Collector {
+    host: Host,
+    settings: Settings,
+    view: PidView,
+    began: Duration,
+    cpu_times: CpuTimes,
+    host_faults: Option<u64>,
+    interrupts: Result<Interrupts, Problem>,
+    software: Result<SoftwareEvents, Problem>,
+    pmu: Pmu,
+    probe: Result<Probe, Problem>,
+    processes: Processes,
+    hidden_processes: Option<Problem>,
+    _announcement: Option<tracers::Announcement>,
+}
+
+pub fn open_tap(
+    source: Source,
+    view: PidView,
+    online: &[u32],
+    fault_counters: &[(u32, RawFd)],
+) -> Result<Box<dyn Tap>, Problem> {
+    match source {
+        Source::Bpf => Ok(Box::new(BpfTap::open(view, fault_counters)?)),
+        Source::Perf if !view.proc_is_ours => {
+            Err(Problem::new("/proc is of another PID namespace", "mount this one's /proc"))
+        }
+        Source::Perf => Ok(Box::new(PerfTap::open(online)?)),
+        Source::Proc => {
+            Err(Problem::new("--source proc sees only reads and writes", "leave the option out to see every syscall"))
+        }
+    }
+}
+
+pub fn read_interrupts() -> Result<Interrupts, Problem> {
+    Interrupts::read().map_err(|error| Problem::incurable(format!("can't read /proc/interrupts: {error}")))
+}
+
+pub fn hidden_processes() -> Option<Problem> {
+    let hidden = Stat::of_process(1).is_none();
+    hidden.then(|| Problem::new("/proc is mounted with hidepid, which hides other users' processes", "run with sudo"))
+}
+
+/// Keeps descriptors free for /proc while the sources take theirs, so that they fail first.
+fn reserve_descriptors() -> Vec<std::fs::File> {
+    (0..4).filter_map(|_| std::fs::File::open("/proc/stat").ok()).collect()
+}
+
+impl Collector {
+    /// Fails only without /proc, or if the source that the settings force does not work.
+    pub fn open(host: &Host, settings: &Settings) -> Result<Self> {
+        denial::raise_limits();
+        let cpu_times = CpuTimes::read().context("can't read /proc/stat")?;
+        let (view, online, hidden_processes) = (PidView::detect(), cpu_times.online(), hidden_processes());
+        let reserved = reserve_descriptors();
+        let software = SoftwareEvents::open(&online);
+        let fault_counters = software.as_ref().map(SoftwareEvents::fault_counters).unwrap_or_default();
+        let policy = match settings.budget {
+            None => Policy::NeverDetach,
+            Some(_) if !host.quiet_cpus.is_empty() && !settings.cycle_quiet_cpus => Policy::DetachOnce,
+            Some(_) => Policy::Windows,
+        };
+        let start = |source| {
+            Probe::start(
+                open_tap(source, view, &online, &fault_counters)?,
+                source,
+                settings.budget.unwrap_or(1.0),
+                policy,
+            )
+        };
+        let probe = match settings.source {
+            Some(Source::Proc) => start(Source::Proc),
+            Some(forced) => {
+                Ok(start(forced).with_context(|| format!("--source {} does not work here", forced.name()))?)
+            }
+            None => start(Source::Bpf).or_else(|bpf_problem| start(Source::Perf).map_err(|_| bpf_problem)),
+        };
+        let announcement = probe.is_ok().then(tracers::announce).flatten();
+        let pmu = Pmu::open(Linux, &Root::live(), host, &online);
+        drop(reserved);
+        let mut collector = Self {
+            host: host.clone(),
+            settings: settings.clone(),
+            view,
+            began: monotonic_time(),
+            cpu_times,
+            host_faults: None,
+            interrupts: read_interrupts(),
+            software,
+            pmu,
+            probe,
+            processes: Processes::new(view),
+            hidden_processes,
+            _announcement: announcement,
+        };
+        collector.match_poller_to_probe();
+        // The sources started at different times; this starts the first interval for all at once.
+        collector.sample();
+        Ok(collector)
+    }
+
+    pub fn began(&self) -> Duration {
+        self.began
+    }
+
+    /// When `step` next needs calling, by the monotonic clock.
+    pub fn next_step(&self) -> Option<Duration> {
+        self.probe.as_ref().ok().map(Probe::next_step)
+    }
+
+    pub fn step(&mut self) {
+        if let Ok(probe) = &mut self.probe {
+            probe.step();
+            if self.processes.poller.is_none() && probe.switch_hook_windowed() {
+                self.match_poller_to_probe();
+            }
+        }
+    }
+
+    pub fn focus_on(&mut self, pid: Option<u32>) {
+        self.processes.extras.focus_on(pid);
+    }
+
+    pub fn note_working_set(&mut self, pid: u32, working_set: WorkingSet) {
+        self.processes.extras.working_sets.insert(pid, working_set);
+    }
+
+    /// Polls /proc whenever the hooks can't give whole figures. A `nohz_full` CPU has no tick to
+    /// end a long slice.
+    fn match_poller_to_probe(&mut self) {
+        let probe = self.probe.as_mut().ok();
+        let with_io_calls = probe.as_ref().is_none_or(|probe| probe.is_parked());
+        let hooks = probe.filter(|probe| probe.has_hooks());
+        let hooks_suffice = hooks.as_ref().is_some_and(|probe| !probe.switch_hook_windowed())
+            && self.software.is_ok()
+            && self.host.quiet_cpus.is_empty();
+        let wanted = (!hooks_suffice).then_some(with_io_calls);
+        if wanted != self.processes.poller.as_ref().map(Poller::with_io_calls) {
+            let active =
+                hooks.map(|probe| probe.trust_hooks(hooks_suffice)).filter(|_| self.host.quiet_cpus.is_empty());
+            self.processes.poller = wanted.map(|with_io_calls| Poller::start(self.view, with_io_calls, active));
+        }
+    }
+
+    /// Sleeps out an interval, keeping to the budget meanwhile.
+    pub fn sample_after(&mut self, interval: Duration) -> Sample {
+        let due = self.began + interval;
+        while monotonic_time() < due {
+            std::thread::sleep(self.next_step().map_or(due, |step| step.min(due)).saturating_sub(monotonic_time()));
+            self.step();
+        }
+        self.sample()
+    }
+
+    /// Ends the interval and starts the next.
+    pub fn sample(&mut self) -> Sample {
+        let now = monotonic_time();
+        let elapsed_ns = now.saturating_sub(std::mem::replace(&mut self.began, now)).as_nanos() as u64;
+        let mut sample = Sample { end_unix_ms: unix_ms_now(), elapsed_ns, ..Sample::default() };
+        let was_online = self.cpu_times.online();
+        let stolen_ns = self.fill_cpu_times(&mut sample);
+        let reopened = self.software.as_mut().is_ok_and(|software| software.fill(&mut sample.cpus));
+        let mut watch = self.probe.as_mut().ok().map(|probe| probe.take_watch(&sample.cpus));
+        self.pmu.fill(&mut sample.cpus);
+        sample.processes = self.processes.rows(watch.as_mut(), &sample.cpus, elapsed_ns);
+        self.fill_interrupts(&mut sample);
+        let counts_calls = !self.processes.poller.as_ref().is_some_and(Poller::with_io_calls);
+        if let Some(watch) = watch {
+            sample.probe = watch.sample;
+            sample.probe.quality = if watch.unbroken { Quality::Exact } else { Quality::Sampled };
+            if watch.unbroken {
+                sample.probe.watched_ns = elapsed_ns;
+            }
+            if counts_calls {
+                total_by_cpu(&mut sample, &stolen_ns);
+            } else {
+                sample.probe.source = Source::Proc;
+                sample.gaps.insert(Gap::Syscalls, PARKED.into());
+            }
+        }
+        self.note_gaps(&mut sample);
+        if reopened || was_online != self.cpu_times.online() {
+            self.follow_cpus();
+        }
+        if let Ok(probe) = &mut self.probe {
+            probe.reconsider(&sample.cpus, elapsed_ns);
+        }
+        self.match_poller_to_probe();
+        sample.threads = self.processes.extras.threads();
+        self.settings.selection.narrow(&mut sample);
+        sample
+    }
+
+    /// Returns the time stolen from each CPU by the hypervisor.
+    fn fill_cpu_times(&mut self, sample: &mut Sample) -> Vec<u64> {
+        let now = CpuTimes::read()
+            .inspect_err(|error| drop(sample.gaps.insert(Gap::Busy, format!("can't read /proc/stat: {error}").into())));
+        let mut stolen_ns = Vec::new();
+        for cpu in now.as_ref().unwrap_or(&self.cpu_times).online() {
+            let shares = now.as_ref().ok().and_then(|now| now.shares_since(&self.cpu_times, cpu));
+            let ns = |share: f64| (share * sample.elapsed_ns as f64) as u64;
+            let rest = shares.unwrap_or_default();
+            stolen_ns.push(ns(rest.stolen));
+            sample.cpus.push(CpuSample {
+                cpu,
+                busy_ns: shares.map(|s| ns(s.busy)),
+                user_ns: ns(rest.user),
+                ..CpuSample::default()
+            });
+        }
+        let moved = |now: Option<u64>, then: Option<u64>| now?.checked_sub(then?);
+        if let Ok(now) = now {
+            sample.host_switches = moved(now.switches, self.cpu_times.switches).filter(|_| self.software.is_err());
+            self.cpu_times = now;
+        }
+        if self.software.is_err() {
+            let faults = cpu_time::host_faults();
+            sample.host_faults = moved(faults, std::mem::replace(&mut self.host_faults, faults));
+        }
+        stolen_ns
+    }
+
+    fn fill_interrupts(&mut self, sample: &mut Sample) {
+        let earlier = std::mem::replace(&mut self.interrupts, read_interrupts());
+        if let (Ok(now), Ok(earlier)) = (&self.interrupts, earlier) {
+            let taken = now.since(&earlier);
+            sample.cpus.iter_mut().for_each(|cpu| cpu.interrupts = taken.get(&cpu.cpu).copied());
+        }
+    }
+
+    fn note_gaps(&self, sample: &mut Sample) {
+        // The hooks see every process, whatever /proc hides.
+        let hidden = self.hidden_processes.as_ref().filter(|_| sample.probe.source != Source::Bpf);
+        let problems = [
+            (Gap::Syscalls, self.probe.as_ref().err()),
+            (Gap::SoftwareEvents, self.software.as_ref().err()),
+            (Gap::Interrupts, self.interrupts.as_ref().err()),
+            (Gap::Processes, hidden),
+        ];
+        let problems = problems.into_iter().filter_map(|(gap, problem)| Some((gap, problem?)));
+        for (gap, problem) in problems.chain(self.pmu.gaps.iter().map(|(gap, problem)| (*gap, problem))) {
+            sample.gaps.insert(gap, problem.to_string().into());
+        }
+    }
+
+    fn follow_cpus(&mut self) {
+        let online = self.cpu_times.online();
+        self.pmu = Pmu::open(Linux, &Root::live(), &self.host, &online);
+        let fault_counters = self.software.as_ref().map(SoftwareEvents::fault_counters).unwrap_or_default();
+        if let Ok(probe) = &mut self.probe {
+            probe.follow_cpus(&online, &fault_counters);
+        }
+    }
+}
+
+/// Each CPU's syscalls are the sum of its processes', so the rows add up to the total. Its busy
+/// time is at least theirs: /proc/stat is sampled at ticks, which a paced process can dodge.
+fn total_by_cpu(sample: &mut Sample, stolen_ns: &[u64]) {
+    let mut sums: FxHashMap<u32, (u64, u64)> = FxHashMap::default();
+    for process in &sample.processes {
+        let weights: u64 = process.live.by_cpu.iter().map(|share| share.cpu_ns).sum();
+        let is_placed = process.live.placed_exactly || process.live.by_cpu.len() == 1;
+        for share in &process.live.by_cpu {
+            let (calls, cpu_ns) = sums.entry(share.cpu).or_default();
+            *calls += share.calls();
+            *cpu_ns += (process.cpu_ns.filter(|_| is_placed).unwrap_or(0) as f64 * share.cpu_ns as f64
+                / weights.max(1) as f64) as u64;
+        }
+    }
+    for (cpu, stolen_ns) in sample.cpus.iter_mut().zip(stolen_ns) {
+        let (calls, cpu_ns) = sums.get(&cpu.cpu).copied().unwrap_or_default();
+        cpu.syscalls = Some(calls);
+        cpu.busy_ns = cpu.busy_ns.map(|busy_ns| busy_ns.max(cpu_ns.min(sample.elapsed_ns).saturating_sub(*stolen_ns)));
+    }
+}

@@ -1,0 +1,56 @@
+//! One file per source, each filling its part of a `Sample`, and the probe's budget.
+
+mod bpf;
+mod budget;
+mod collector;
+mod cpu_time;
+mod denial;
+mod feed;
+mod interrupts;
+mod ledger;
+mod perf_group;
+pub mod pid_files;
+mod pmu;
+mod probe;
+mod processes;
+mod software;
+mod survey;
+mod tap;
+mod tracepoint;
+pub mod tracers;
+pub mod working_set;
+
+use std::time::Duration;
+
+pub use collector::Collector;
+pub use cpu_time::CpuTimes;
+pub use denial::ensure_spare_descriptors;
+pub use feed::{Feed, Request};
+pub use survey::{survey, survey_counters};
+
+use crate::model::sample::Source;
+use crate::model::selection::Selection;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub interval: Duration,
+    /// `None` takes the best source that works.
+    pub source: Option<Source>,
+    /// The share of any one CPU that the probes may take; `None` never detaches.
+    pub budget: Option<f64>,
+    /// Attach and detach even on a host with `nohz_full` or isolated CPUs.
+    pub cycle_quiet_cpus: bool,
+    pub selection: Selection,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            interval: Duration::from_secs(1),
+            source: None,
+            budget: Some(0.01),
+            cycle_quiet_cpus: false,
+            selection: Selection::default(),
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! Joins what the probe saw with what /proc tells into one row for each process that ran.
+
+mod extras;
+mod identities;
+mod polling;
+mod scaling;
+
+use std::time::Instant;
+
+pub use polling::Poller;
+use rustc_hash::FxHashMap;
+
+use super::ledger::{Ledger, Tally};
+use super::pid_files::PidView;
+use super::probe::Watch;
+use super::tracepoint::SAMPLE_PERIOD;
+use crate::model::sample::{
+    CpuSample, CpuShare, Identity, LiveDetail, ProcessSample, Source, SyscallCount, combine_calls,
+};
+use crate::model::syscall::SyscallId;
+use crate::model::value::Quality;
+use extras::Extras;
+use identities::Identities;
+use polling::Polled;
+use scaling::{Exposure, Scaler};
+
+pub struct Processes {
+    view: PidView,
+    pub poller: Option<Poller>,
+    pub extras: Extras,
+    identities: Identities,
+    scaler: Scaler,
+}
+
+/// A row in the making.
+struct Draft {
+    process: ProcessSample,
+    watched_ns: u64,
+    short_lived: bool,
+    /// /proc had no figures for it, so the hooks' rough ones stand in.
+    unpolled: bool,
+}
+
+impl Processes {
+    pub fn new(view: PidView) -> Self {
+        Self {
+            view,
+            poller: None,
+            extras: Extras::default(),
+            identities: Identities::default(),
+            scaler: Scaler::default(),
+        }
+    }
+
+    pub fn rows(&mut self, watch: Option<&mut Watch>, cpus: &[CpuSample], elapsed_ns: u64) -> Vec<ProcessSample> {
+        let now = Instant::now();
+        let mut watch = watch;
+        let tallies = watch.as_mut().map(|watch| std::mem::take(&mut watch.ledger.tallies)).unwrap_or_default();
+        let hooked = watch.as_ref().is_some_and(|watch| watch.sample.source == Source::Bpf);
+        let mut polled = self.poller.as_mut().map(Poller::poll);
+        let mut drafts: Vec<Draft> = Vec::with_capacity(tallies.len());
+        for tally in tallies {
+            drafts.push(self.draft(tally, hooked, polled.as_mut(), now));
+        }
+        for pid in polled.iter().flat_map(FxHashMap::keys).copied().collect::<Vec<_>>() {
+            let unseen = Tally { pid, local_pid: Some(pid), ..Tally::default() };
+            drafts.push(self.draft(unseen, false, polled.as_mut(), now));
+        }
+        if hooked {
+            share_out_remainder(&mut drafts, cpus);
+        }
+        if let Some(watch) = watch.filter(|_| !self.poller.as_ref().is_some_and(Poller::with_io_calls)) {
+            self.count_calls(&mut drafts, watch, elapsed_ns);
+        }
+        let exited = || drafts.iter().filter(|draft| draft.process.exited).map(|draft| draft.process.who.pid);
+        self.identities.forget(exited(), now);
+        self.scaler.forget(exited());
+        let mut rows: Vec<ProcessSample> = drafts.into_iter().map(|draft| draft.process).collect();
+        rows.retain(|row| row.cpu_ns > Some(0) || row.total_calls() > Some(0) || row.switches > Some(0) || row.exited);
+        self.extras.fill(&mut rows);
+        rows
+    }
+
+    fn draft(
+        &mut self,
+        tally: Tally,
+        hooked: bool,
+        polled: Option<&mut FxHashMap<u32, Polled>>,
+        now: Instant,
+    ) -> Draft {
+        let pid_is_hosts =
+            hooked && self.view.namespace.is_some() && tally.local_pid.is_none() && tally.pid != Ledger::UNATTRIBUTED;
+        let pid = tally.local_pid.unwrap_or(tally.pid);
+        let is_polling = polled.is_some();
+        let is_gone = tally.exited && hooked;
+        let polled = polled.filter(|_| !pid_is_hosts).and_then(|polled| polled.remove(&pid)).filter(|_| !is_gone);
+        let mut process = self.identify(&tally, pid, pid_is_hosts, now);
+        if let Some(polled) = polled.as_ref().filter(|_| tally.named_ns == 0) {
+            process.who.name = polled.stat.name.as_str().into();
+        }
+        process.live.by_cpu = tally.shares;
+        process.live.placed_exactly = hooked && !is_polling;
+        let settled = tally.settled;
+        let unpolled = hooked && is_polling && polled.is_none();
+        if let Some(polled) = polled {
+            process.cpu_ns = Some(settled.cpu_ns + polled.cpu_ns);
+            process.switches = polled.switches.map(|count| settled.switches + count);
+            process.faults = polled.faults.map(|count| settled.faults + count);
+            process.exited |= polled.stat.is_zombie;
+            add_polled_detail(&mut process, &polled, self.poller.as_ref().is_some_and(Poller::with_io_calls));
+        } else if hooked && pid != Ledger::UNATTRIBUTED {
+            let sum = |count: fn(&CpuShare) -> u64| Some(process.live.by_cpu.iter().map(count).sum());
+            (process.cpu_ns, process.faults) = (sum(|share| share.cpu_ns), sum(|share| share.faults));
+            process.switches = sum(|share| share.switches).filter(|_| !unpolled);
+            process.accounts = if unpolled { Quality::Sampled } else { Quality::Exact };
+        }
+        Draft { process, watched_ns: tally.watched_ns, short_lived: tally.exited || tally.parent.is_some(), unpolled }
+    }
+
+    fn identify(&mut self, tally: &Tally, pid: u32, pid_is_hosts: bool, now: Instant) -> ProcessSample {
+        let known = match (tally.exited, tally.parent) {
+            _ if pid_is_hosts || pid == Ledger::UNATTRIBUTED => None,
+            (true, Some(parent)) => self.identities.inherit(pid, parent, now),
+            (true, None) => self.identities.remembered(pid),
+            (false, parent) => {
+                match (self.identities.of_running(pid, tally.execed || parent.is_some(), now).is_some(), parent) {
+                    (false, Some(parent)) => self.identities.inherit(pid, parent, now),
+                    _ => self.identities.remembered(pid),
+                }
+            }
+        };
+        // The probe's name is the freshest, unless it is only a thread's or a worker's stem.
+        let probes_name =
+            tally.name.as_deref().filter(|_| known.is_none_or(|known| tally.named_ns > 0 && !known.kernel_thread));
+        let name = match (probes_name, known) {
+            (Some(name), Some(known)) if name == &*known.name => known.name.clone(),
+            (Some(name), _) => name.into(),
+            (None, Some(known)) => known.name.clone(),
+            (None, None) => if pid == Ledger::UNATTRIBUTED { "(unattributed)" } else { "(exited)" }.into(),
+        };
+        let cgroups = known.map_or(&[][..], |known| &known.cgroups);
+        ProcessSample {
+            who: Identity {
+                pid,
+                pid_is_hosts,
+                name,
+                cgroup: cgroups.first().cloned(),
+                kernel_thread: known.is_some_and(|k| k.kernel_thread),
+            },
+            exited: tally.exited,
+            resident_bytes: known.and_then(|known| known.resident_bytes),
+            live: LiveDetail {
+                parent: tally.parent.or(known.map(|known| known.parent)),
+                other_cgroups: cgroups.iter().skip(1).cloned().collect(),
+                ..LiveDetail::default()
+            },
+            ..ProcessSample::default()
+        }
+    }
+
+    /// Fills in each row's syscalls: as seen, or scaled up from the windows.
+    fn count_calls(&mut self, drafts: &mut [Draft], watch: &Watch, elapsed_ns: u64) {
+        let duty = (watch.sample.watched_ns as f64 / elapsed_ns.max(1) as f64).min(1.0);
+        let by_perf = watch.sample.source == Source::Perf;
+        let exposures: Vec<Exposure> = drafts.iter().map(|draft| exposure(draft, watch, duty, elapsed_ns)).collect();
+        self.scaler.learn(drafts.iter().map(|draft| &draft.process).zip(&exposures));
+        for (Draft { process, .. }, exposure) in drafts.iter_mut().zip(&exposures) {
+            let seen: u64 = process.live.by_cpu.iter().map(CpuShare::calls).sum();
+            let (quality, error) = if watch.unbroken || (process.who.kernel_thread && seen == 0) {
+                (Quality::Exact, Some(0.0))
+            } else if process.who.pid == self.view.own_pid {
+                // kptitop's own calls are timed by the windows, so the windows say nothing of the rest.
+                (Quality::Partial, Some(0.0))
+            } else if process.cpu_ns.is_none() {
+                let counts = process.live.by_cpu.iter_mut().flat_map(|share| &mut share.syscalls);
+                counts.for_each(|count| count.calls = (count.calls as f64 / duty.max(1e-3)) as u64);
+                (Quality::Sampled, Some(0.5))
+            } else {
+                (Quality::Sampled, self.scaler.extend(process, exposure).or((seen > 0).then_some(1.0)))
+            };
+            let Some(mut error) = error else { continue };
+            process.syscall_quality = quality;
+            if by_perf && !process.who.kernel_thread {
+                process.syscall_quality = quality.max(Quality::Sampled);
+                error = error.hypot((SAMPLE_PERIOD as f64 / (seen + SAMPLE_PERIOD) as f64).sqrt());
+            }
+            let mut counts: Vec<SyscallCount> =
+                process.live.by_cpu.iter().flat_map(|share| share.syscalls.clone()).collect();
+            combine_calls(&mut counts);
+            process.syscalls = Some(counts);
+            process.syscall_error_pct = (100.0 * error).min(100.0).ceil() as u8;
+        }
+    }
+}
+
+/// Without hooks, /proc tells only which CPU a process ran on last, and its reads and writes.
+fn add_polled_detail(process: &mut ProcessSample, polled: &Polled, with_io_calls: bool) {
+    let shares = &mut process.live.by_cpu;
+    if shares.iter().all(|share| share.cpu_ns == 0) {
+        if shares.is_empty() {
+            CpuShare::find_or_add(shares, polled.stat.last_cpu);
+        }
+        shares.iter_mut().for_each(|share| share.cpu_ns = share.calls().max(1));
+    }
+    if let Some([reads, writes]) =
+        polled.io_calls.or(polled.stat.kernel_thread.then_some([0; 2])).filter(|_| with_io_calls)
+    {
+        let mut counts = vec![
+            SyscallCount { id: SyscallId::ANY_READ, calls: reads },
+            SyscallCount { id: SyscallId::ANY_WRITE, calls: writes },
+        ];
+        combine_calls(&mut counts);
+        CpuShare::find_or_add(shares, polled.stat.last_cpu).syscalls = counts.clone();
+        process.syscalls = Some(counts);
+        process.syscall_quality = if polled.stat.kernel_thread { Quality::Exact } else { Quality::Partial };
+    }
+}
+
+/// With the switch hook off, a slice can hold other processes' time. Those that /proc missed
+/// therefore share only what the polled ones leave of the CPUs' totals.
+fn share_out_remainder(drafts: &mut [Draft], cpus: &[CpuSample]) {
+    let mut share_out = |total: Option<u64>, field: fn(&mut ProcessSample) -> &mut Option<u64>| {
+        let mut sums = [0u64; 2];
+        drafts.iter_mut().for_each(|draft| sums[usize::from(draft.unpolled)] += field(&mut draft.process).unwrap_or(0));
+        let scale = total.map(|total| (total.saturating_sub(sums[0]) as f64 / sums[1].max(1) as f64).min(1.0));
+        for count in drafts.iter_mut().filter(|draft| draft.unpolled).map(|draft| field(&mut draft.process)) {
+            *count = count.zip(scale).map(|(count, scale)| (count as f64 * scale).round() as u64);
+        }
+    };
+    share_out(Some(cpus.iter().filter_map(|cpu| cpu.busy_ns).sum()), |process| &mut process.cpu_ns);
+    share_out(cpus.iter().map(|cpu| cpu.faults).sum(), |process| &mut process.faults);
+}
+
+fn exposure(draft: &Draft, watch: &Watch, duty: f64, elapsed_ns: u64) -> Exposure {
+    let cpu_ns = draft.process.cpu_ns.unwrap_or(0) as f64;
+    let shares = &draft.process.live.by_cpu;
+    let calls = shares.iter().map(CpuShare::calls).sum::<u64>() as f64;
+    let (watched_ns, probe_ns) = match watch.sample.source {
+        Source::Bpf => {
+            let switches = shares.iter().map(|share| share.switches).sum::<u64>() as f64;
+            (draft.watched_ns as f64, calls * watch.call_cost_ns + switches * watch.switch_cost_ns)
+        }
+        // perf does not tell who ran in a window. Only a process with no time to spare was slowed.
+        _ if cpu_ns > 0.85 * elapsed_ns as f64 => (cpu_ns * duty, calls * watch.call_cost_ns),
+        _ => (cpu_ns * duty, 0.0),
+    };
+    Exposure {
+        work_ns: (watched_ns - probe_ns).max(0.2 * watched_ns),
+        unwatched_ns: (cpu_ns - watched_ns).max(0.0),
+        short_lived: draft.short_lived,
+    }
+}

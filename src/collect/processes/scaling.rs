@@ -1,0 +1,189 @@
+//! From the calls seen inside windows to the calls made in the whole interval.
+//!
+//! CPU time is known all the time. So each process gets a density, its calls per unit of CPU time
+//! less the probe's own, and that is applied to the time that it ran unwatched. This holds for a
+//! saturated process, which the probe slows, for a paced one, which it does not, and for bursts.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::model::sample::{CpuShare, ProcessSample, SyscallCount, combine_calls};
+use crate::model::syscall::SyscallId;
+
+/// Older evidence is kept only as far as the new falls short of this much watched CPU time.
+const ENOUGH_WORK_NS: f64 = 15e6;
+/// With this much new evidence, a density that has doubled or halved is a change and not noise.
+const CONVINCING_WORK_NS: f64 = 1e6;
+const FORGET_AFTER_INTERVALS: u64 = 120;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Subject {
+    Process(u32),
+    /// Short-lived processes of one name, each too brief to be caught for sure.
+    Kind(Arc<str>),
+}
+
+#[derive(Default)]
+struct Evidence {
+    /// By CPU and syscall.
+    calls: FxHashMap<(u32, SyscallId), f64>,
+    work_ns: f64,
+    /// How far each interval's density has been from the running one, as a share of it.
+    wobble: f64,
+    interval: u64,
+}
+
+impl Evidence {
+    fn density(&self) -> f64 {
+        self.calls.values().sum::<f64>() / self.work_ns.max(1.0)
+    }
+
+    fn add_seen(&mut self, shares: &[CpuShare], work_ns: f64) {
+        for share in shares {
+            share
+                .syscalls
+                .iter()
+                .for_each(|count| *self.calls.entry((share.cpu, count.id)).or_default() += count.calls as f64);
+        }
+        self.work_ns += work_ns;
+    }
+
+    fn absorb(&mut self, fresh: Self, interval: u64) {
+        self.interval = interval;
+        if fresh.work_ns <= 0.0 {
+            return;
+        }
+        let (old, new) = (self.density(), fresh.density());
+        let change = if self.work_ns > 0.0 { (new - old).abs() / new.max(old).max(f64::MIN_POSITIVE) } else { 0.0 };
+        let has_changed = fresh.work_ns >= CONVINCING_WORK_NS && change > 0.5;
+        let keep = if has_changed { 0.0 } else { (1.0 - fresh.work_ns / ENOUGH_WORK_NS).clamp(0.0, 0.95) };
+        self.wobble += 0.3 * (change - self.wobble);
+        self.calls.retain(|_, calls| {
+            *calls *= keep;
+            *calls > 0.05
+        });
+        fresh.calls.into_iter().for_each(|(key, calls)| *self.calls.entry(key).or_default() += calls);
+        self.work_ns = keep * self.work_ns + fresh.work_ns;
+    }
+
+    /// The standard error of the density, as a share of it.
+    fn error(&self) -> f64 {
+        const PROBE_COST_DOUBT: f64 = 0.04;
+        let few_calls = 1.0 / (self.calls.values().sum::<f64>() + 1.0);
+        let little_time = 20_000.0 / self.work_ns.max(1.0);
+        (PROBE_COST_DOUBT.powi(2) + few_calls + little_time + (self.wobble / 2.0).powi(2)).sqrt()
+    }
+}
+
+/// How one process's CPU time fell inside and outside the windows.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Exposure {
+    /// Inside, less what the probe itself took.
+    pub work_ns: f64,
+    pub unwatched_ns: f64,
+    pub short_lived: bool,
+}
+
+#[derive(Default)]
+pub struct Scaler {
+    evidence: FxHashMap<Subject, Evidence>,
+    interval: u64,
+}
+
+impl Scaler {
+    /// Takes in what was seen of each process, which its `live.by_cpu` holds.
+    pub fn learn<'a>(&mut self, seen: impl Iterator<Item = (&'a ProcessSample, &'a Exposure)>) {
+        self.interval += 1;
+        let mut fresh: FxHashMap<Subject, Evidence> = FxHashMap::default();
+        for (process, exposure) in seen {
+            if exposure.short_lived {
+                fresh
+                    .entry(Subject::Kind(process.who.name.clone()))
+                    .or_default()
+                    .add_seen(&process.live.by_cpu, exposure.work_ns);
+            }
+            if !process.exited {
+                fresh
+                    .entry(Subject::Process(process.who.pid))
+                    .or_default()
+                    .add_seen(&process.live.by_cpu, exposure.work_ns);
+            }
+        }
+        fresh
+            .into_iter()
+            .for_each(|(subject, fresh)| self.evidence.entry(subject).or_default().absorb(fresh, self.interval));
+    }
+
+    /// Adds the unwatched calls to `live.by_cpu`. Returns the error of the whole as a share of it,
+    /// or `None` if nothing like this process has been seen in a window.
+    pub fn extend(&self, process: &mut ProcessSample, exposure: &Exposure) -> Option<f64> {
+        let find = |subject: Subject| self.evidence.get(&subject).filter(|evidence| evidence.work_ns > 0.0);
+        let own = find(Subject::Process(process.who.pid));
+        let is_thin = own.is_none_or(|own| own.work_ns < CONVINCING_WORK_NS);
+        let kind = find(Subject::Kind(process.who.name.clone()))
+            .filter(|_| is_thin && (exposure.short_lived || own.is_none()));
+        let evidence = kind.or(own)?;
+        let shares = &mut process.live.by_cpu;
+        let home_cpu = shares.iter().max_by_key(|share| share.cpu_ns).map(|share| share.cpu).filter(|_| kind.is_some());
+        // Carrying the fractions over keeps the sum right where each syscall's part is under one call.
+        let mut owed = fastrand::f64();
+        for (&(cpu, id), seen) in &evidence.calls {
+            owed += seen / evidence.work_ns * exposure.unwatched_ns;
+            let calls = owed as u64;
+            owed -= calls as f64;
+            if calls > 0 {
+                CpuShare::find_or_add(shares, home_cpu.unwrap_or(cpu)).syscalls.push(SyscallCount { id, calls });
+            }
+        }
+        shares.iter_mut().for_each(|share| combine_calls(&mut share.syscalls));
+        Some(evidence.error() * exposure.unwatched_ns / (exposure.unwatched_ns + exposure.work_ns).max(1.0))
+    }
+
+    pub fn forget(&mut self, exited: impl Iterator<Item = u32>) {
+        exited.for_each(|pid| drop(self.evidence.remove(&Subject::Process(pid))));
+        self.evidence.retain(|_, evidence| evidence.interval + FORGET_AFTER_INTERVALS > self.interval);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::fixtures::process;
+
+    /// One interval of one process; returns its calls in all.
+    fn interval(scaler: &mut Scaler, pid: u32, seen: u64, exposure: Exposure) -> Option<u64> {
+        let mut seen = process(pid, "worker", 0.0, &[("read", seen)]);
+        seen.live.by_cpu = vec![CpuShare { syscalls: seen.syscalls.take().unwrap(), ..CpuShare::default() }];
+        seen.exited = exposure.short_lived;
+        scaler.learn([(&seen, &exposure)].into_iter());
+        scaler.extend(&mut seen, &exposure)?;
+        Some(seen.live.by_cpu.iter().flat_map(|share| &share.syscalls).map(|count| count.calls).sum())
+    }
+
+    fn ran(work_ms: f64, unwatched_ms: f64) -> Exposure {
+        Exposure { work_ns: work_ms * 1e6, unwatched_ns: unwatched_ms * 1e6, short_lived: false }
+    }
+
+    #[test]
+    fn a_burst_between_windows_is_counted_from_an_earlier_one() {
+        let mut scaler = Scaler::default();
+        assert_eq!(interval(&mut scaler, 7, 0, ran(0.0, 50.0)), None);
+        assert_eq!(interval(&mut scaler, 7, 40_000, ran(10.0, 40.0)), Some(200_000));
+        assert_eq!(interval(&mut scaler, 7, 0, ran(0.0, 50.0)), Some(200_000));
+    }
+
+    #[test]
+    fn a_jump_shows_in_the_same_interval() {
+        let mut scaler = Scaler::default();
+        interval(&mut scaler, 7, 1000, ran(1000.0, 0.0));
+        assert_eq!(interval(&mut scaler, 7, 20_000, ran(5.0, 995.0)), Some(4_000_000));
+    }
+
+    #[test]
+    fn a_brief_process_borrows_from_others_of_its_name() {
+        let mut scaler = Scaler::default();
+        interval(&mut scaler, 7, 30, Exposure { short_lived: true, ..ran(0.5, 0.0) });
+        assert_eq!(interval(&mut scaler, 8, 0, Exposure { short_lived: true, ..ran(0.0, 0.5) }), Some(30));
+    }
+}

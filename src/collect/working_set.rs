@@ -1,0 +1,88 @@
+//! A process's working set: clear its pages' referenced bits, wait, and count those set again.
+//! Both steps walk its page tables under its memory lock, and clearing misleads page reclaim for a
+//! while, so this runs only when asked.
+
+use std::fs;
+use std::io::{self, BufRead, BufReader, Write};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+
+use super::pid_files::Stat;
+use crate::model::sample::WorkingSet;
+
+pub fn measure(pid: u32, time: Duration) -> Result<WorkingSet> {
+    let explain = |error: io::Error| match error.kind() {
+        io::ErrorKind::PermissionDenied => anyhow!("pid {pid} belongs to another user; run with sudo"),
+        _ if !super::pid_files::is_running(pid) => anyhow!("pid {pid} is not running"),
+        _ => anyhow!("can't measure pid {pid}: {error}"),
+    };
+    if Stat::of_process(pid).is_some_and(|stat| stat.kernel_thread) {
+        bail!("pid {pid} is a kernel thread, which has no memory of its own");
+    }
+    let mut clear_refs = fs::OpenOptions::new().write(true).open(format!("/proc/{pid}/clear_refs")).map_err(explain)?;
+    clear_refs.write_all(b"1").map_err(explain)?;
+    std::thread::sleep(time);
+    let smaps = fs::File::open(format!("/proc/{pid}/smaps")).map_err(explain)?;
+    let measured = parse_smaps(BufReader::new(smaps), None).map_err(explain)?;
+    if measured == WorkingSet::default() {
+        bail!("pid {pid} ended while it was being measured");
+    }
+    Ok(measured)
+}
+
+/// The resident and huge bytes of this process's mapping at `address`.
+pub fn of_own_mapping(address: usize) -> io::Result<WorkingSet> {
+    parse_smaps(BufReader::new(fs::File::open("/proc/self/smaps")?), Some(address))
+}
+
+fn parse_smaps(smaps: impl BufRead, only_at: Option<usize>) -> io::Result<WorkingSet> {
+    let mut set = WorkingSet::default();
+    let (mut is_text, mut is_wanted) = (false, false);
+    for line in smaps.split(b'\n') {
+        let line = line?;
+        let line = String::from_utf8_lossy(&line);
+        let mut words = line.split_ascii_whitespace();
+        let (Some(key), Some(value)) = (words.next(), words.next()) else { continue };
+        if let Some((start, end)) = key.split_once('-') {
+            let address = |hex| usize::from_str_radix(hex, 16).unwrap_or(0);
+            is_text = value.contains('x');
+            is_wanted = only_at.is_none_or(|wanted| (address(start)..address(end)).contains(&wanted));
+        }
+        let Some(bytes) = value.parse::<u64>().ok().filter(|_| is_wanted).map(|kib| kib.saturating_mul(1024)) else {
+            continue;
+        };
+        let (resident, huge) = if is_text {
+            (&mut set.text_bytes, &mut set.text_huge_bytes)
+        } else {
+            (&mut set.data_bytes, &mut set.data_huge_bytes)
+        };
+        let sums = match key {
+            "Referenced:" => vec![&mut set.referenced_bytes],
+            "Rss:" => vec![resident],
+            "AnonHugePages:" | "ShmemPmdMapped:" | "FilePmdMapped:" => vec![huge],
+            // hugetlbfs pages are left out of Rss.
+            "Private_Hugetlb:" | "Shared_Hugetlb:" => vec![resident, huge],
+            _ => continue,
+        };
+        sums.into_iter().for_each(|sum| *sum = sum.saturating_add(bytes));
+    }
+    Ok(set)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_and_data_are_told_apart() {
+        let smaps = b"1000-2000 r-xp 0 0:0 0 /bin/\xff\nRss: 8 kB\nReferenced: 4 kB\n\
+                      4000-9000 rw-p 0 0:0 0\nRss: 4096 kB\nReferenced: 2048 kB\nAnonHugePages: 2048 kB\nVmFlags: rd wr\n";
+        let set = parse_smaps(&smaps[..], None).unwrap();
+        assert_eq!(
+            (set.referenced_bytes, set.data_huge_pct(), set.text_huge_pct()),
+            (2052 << 10, Some(50.0), Some(0.0))
+        );
+        assert_eq!(parse_smaps(&smaps[..], Some(0x1800)).unwrap().data_bytes, 0);
+    }
+}

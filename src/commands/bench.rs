@@ -1,0 +1,61 @@
+//! `kptitop bench`. Nothing is written until the end, so Ctrl-C leaves an older profile intact.
+
+use std::io::{self, IsTerminal, Write};
+use std::path::Path;
+
+use anyhow::{Result, bail};
+
+use super::args::Bench;
+use super::setup::check_cpus;
+use super::streams::{note, print};
+use crate::bench::{self, store};
+use crate::host::{self, Root};
+use crate::model::host::Host;
+use crate::model::profile::Profile;
+use crate::output::{calibration, plot};
+
+pub fn run(args: &Bench) -> Result<()> {
+    let host = host::read(&Root::live());
+    check_cpus(args.cpus.as_deref(), &host)?;
+    if args.progress_json {
+        let tell = |share_done: f64, so_far: &Profile| {
+            drop(serde_json::to_string(&(share_done, so_far)).map(|line| print(&(line + "\n"))))
+        };
+        return bench::run(&host, args.quick, args.cpus.as_deref(), tell).map(drop);
+    }
+    let baseline = args.baseline.as_deref().map(|path| read_baseline(path, &host)).transpose()?;
+    let destination = args.output.as_deref().map_or_else(store::Destination::default_one, store::Destination::at)?;
+    let mut profile = bench::run(&host, args.quick, args.cpus.as_deref(), show_progress)?;
+    if let Some(baseline) = baseline {
+        profile.doubts.extend(baseline.doubts.iter().map(|doubt| format!("in the baseline, {doubt}")));
+        profile.baseline = Some(Box::new(baseline));
+    }
+    // Saved before printing, so that a closed pipe does not lose the run.
+    let is_saved = profile.doubts.is_empty() || args.output.is_some();
+    let written = if is_saved { destination.write(&profile) } else { Ok(()) };
+    let printed = print(&calibration::text(&profile, plot::terminal_has_unicode()));
+    profile.doubts.iter().for_each(|doubt| note(&format!("this run is doubtful: {doubt}")));
+    written?;
+    note(&match is_saved {
+        true => format!("saved the profile to {}", destination.path.display()),
+        false => "not saved as the default; run again on a quiet host, or keep it with -o FILE".into(),
+    });
+    printed
+}
+
+fn read_baseline(path: &Path, host: &Host) -> Result<Profile> {
+    let baseline = store::read(path)?;
+    if let Some(why) = baseline.unfit_as_baseline(host) {
+        bail!("can't use {} as the baseline: {why}", path.display());
+    }
+    Ok(baseline)
+}
+
+fn show_progress(share_done: f64, _: &Profile) {
+    let line = format!("Calibrating: {:3.0}%", 100.0 * share_done);
+    let _ = match io::stderr().is_terminal() {
+        true if share_done < 1.0 => write!(io::stderr(), "\r{line}"),
+        true => write!(io::stderr(), "\r{:1$}\r", "", line.len()),
+        false => writeln!(io::stderr(), "{line}"),
+    };
+}

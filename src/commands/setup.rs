@@ -1,0 +1,177 @@
+//! Raw arguments become checked settings here, before any work starts.
+
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Result, bail};
+
+use super::args::{Live, Only, Printing, SourceChoice};
+use super::streams::note;
+use crate::bench::store::{self, Choice};
+use crate::collect::pid_files::{self, PidView};
+use crate::collect::{Feed, Settings};
+use crate::host::{self, Root};
+use crate::model::host::Host;
+use crate::model::human::cpu_list;
+use crate::model::sample::{Sample, Source};
+use crate::model::selection::Selection;
+use crate::output::batch;
+use crate::sys::signals::{self, Signals, Wish};
+
+/// An error that exits with status 2.
+#[derive(Debug)]
+pub struct BadUsage(pub String);
+
+impl std::fmt::Display for BadUsage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for BadUsage {}
+
+pub struct Setup {
+    pub host: Host,
+    pub profile: Choice,
+    pub settings: Settings,
+}
+
+impl Setup {
+    pub fn new(args: &Live) -> Result<Self> {
+        let host = host::read(&Root::live());
+        let mut selection = args.only.selection(&host)?;
+        selection.pids.iter().flatten().try_for_each(|pid| check_pid(*pid))?;
+        selection.cgroup = selection.cgroup.as_deref().map(find_cgroup).transpose()?;
+        let settings = Settings {
+            interval: args.interval.unwrap_or(Settings::default().interval),
+            source: match args.source {
+                SourceChoice::Auto => None,
+                SourceChoice::Bpf => Some(Source::Bpf),
+                SourceChoice::Perf => Some(Source::Perf),
+                SourceChoice::Proc => Some(Source::Proc),
+            },
+            budget: (!args.exact).then_some(args.budget / 100.0),
+            cycle_quiet_cpus: args.cycle,
+            selection,
+        };
+        Ok(Self { profile: choose_profile(args.profile.profile.as_deref(), &host)?, host, settings })
+    }
+
+    /// Starts sampling for a command that has no screen.
+    pub fn start(&self) -> Result<Sampler<'_>> {
+        self.profile.note.iter().for_each(|message| note(message));
+        Ok(Sampler { signals: Signals::listen()?, feed: self.open_feed()?, setup: self })
+    }
+
+    fn open_feed(&self) -> Result<Feed> {
+        let feed = Feed::start(&self.host, &self.settings)?;
+        feed.wait_until_ready().map(|()| feed)
+    }
+}
+
+pub struct Sampler<'a> {
+    setup: &'a Setup,
+    signals: Signals,
+    pub feed: Feed,
+}
+
+impl Sampler<'_> {
+    /// The next sample, or the signal that asks for a stop.
+    pub async fn next(&mut self) -> Result<Result<Sample, nix::sys::signal::Signal>> {
+        loop {
+            tokio::select! {
+                sample = self.feed.next() => return sample.map(Ok),
+                wish = self.signals.next() => match wish {
+                    Wish::Stop(signal) => return Ok(Err(signal)),
+                    Wish::Resumed => {}
+                    Wish::Suspend => {
+                        self.feed.stop();
+                        signals::stop_self();
+                        self.feed = self.setup.open_feed()?;
+                    }
+                },
+            }
+        }
+    }
+}
+
+impl Only {
+    pub fn selection(&self, host: &Host) -> Result<Selection> {
+        check_cpus(self.cpus.as_deref(), host)?;
+        let pids: std::collections::BTreeSet<u32> = self.pid.iter().flatten().copied().collect();
+        let cgroup = self.cgroup.as_deref().map(|path| {
+            let below_mount = Path::new(path).strip_prefix("/sys/fs/cgroup").unwrap_or(Path::new(path));
+            let parts = below_mount.components().filter(|part| matches!(part, Component::Normal(_)));
+            Path::new("/").join(parts.collect::<PathBuf>()).display().to_string()
+        });
+        Ok(Selection {
+            cpus: self.cpus.clone(),
+            pids: Some(Vec::from_iter(pids)).filter(|pids| !pids.is_empty()),
+            cgroup,
+        })
+    }
+}
+
+impl Printing {
+    pub fn options(&self) -> batch::Options {
+        batch::Options { format: self.format.unwrap_or_default(), per_cpu: self.per_cpu, top: self.top }
+    }
+}
+
+pub fn check_cpus(cpus: Option<&[u32]>, host: &Host) -> Result<()> {
+    match cpus.into_iter().flatten().find(|cpu| !host.online_cpus.contains(cpu)) {
+        Some(cpu) => {
+            Err(BadUsage(format!("CPU {cpu} is not online; the online CPUs are {}", cpu_list(&host.online_cpus)))
+                .into())
+        }
+        None => Ok(()),
+    }
+}
+
+pub fn check_pid(pid: u32) -> Result<()> {
+    if !PidView::detect().proc_is_ours {
+        bail!("/proc is of another PID namespace, so pid {pid} is ambiguous; mount this namespace's /proc");
+    }
+    match pid_files::process_of(pid) {
+        Some(process) if process == pid => Ok(()),
+        Some(process) => bail!("{pid} is a thread of process {process}; give that pid"),
+        None if crate::sys::process::process_cpu_time(pid).is_some() => {
+            bail!("pid {pid} is hidden by /proc's hidepid option; run with sudo")
+        }
+        None => bail!("no process has pid {pid}"),
+    }
+}
+
+/// The path as /proc/PID/cgroup gives it. With cgroup v1, a controller's folder may come first.
+fn find_cgroup(path: &str) -> Result<String> {
+    let mount = Path::new("/sys/fs/cgroup");
+    let is_cgroup = |folder: &Path| folder.join("cgroup.procs").exists();
+    let relative = path.trim_start_matches('/');
+    if is_cgroup(&mount.join(relative)) {
+        let below_controller = relative.split_once('/').map_or("", |(_, rest)| rest);
+        return Ok(format!("/{}", if is_cgroup(mount) { relative } else { below_controller }));
+    }
+    let mut hierarchies = std::fs::read_dir(mount).into_iter().flatten().flatten().filter(|_| !is_cgroup(mount));
+    let has_member = || {
+        pid_files::all_pids()
+            .into_iter()
+            .flat_map(pid_files::cgroups)
+            .any(|own| crate::model::cgroup::is_under(&own, path))
+    };
+    if hierarchies.any(|hierarchy| is_cgroup(&hierarchy.path().join(relative))) || has_member() {
+        return Ok(path.into());
+    }
+    bail!("there is no cgroup {path}; /proc/PID/cgroup shows a process's")
+}
+
+/// A profile that was asked for by name is used even if it is of another host, with a note.
+pub fn choose_profile(wanted: Option<&Path>, host: &Host) -> Result<Choice> {
+    let Some(path) = wanted else { return Ok(store::find_default(host)) };
+    if path == Path::new("none") {
+        return Ok(Choice::none("--profile none"));
+    }
+    let profile = store::read(path)?;
+    let mismatch =
+        profile.mismatch(host).map(|why| format!("the profile {} does not match this host: {why}", path.display()));
+    let choice = Choice::of(profile, &path.display().to_string());
+    Ok(Choice { note: mismatch.or(choice.note), ..choice })
+}

@@ -1,0 +1,37 @@
+//! `kptitop stat`: a row per interval.
+
+use anyhow::{Result, bail};
+
+use super::args::Stat;
+use super::setup::Setup;
+use super::streams::{Sink, note};
+use crate::collect::{pid_files, survey_counters};
+use crate::output::batch::{Batch, Format};
+
+/// Fails before the first interval for a format that could only be empty.
+pub fn prepare(args: &Stat) -> Result<Setup> {
+    let mut setup = Setup::new(&args.live)?;
+    setup.settings.interval = args.every.unwrap_or(setup.settings.interval);
+    if let Some(problem) =
+        (args.printing.format == Some(Format::Tlbstat)).then(|| survey_counters(&setup.host)).flatten()
+    {
+        bail!("--format tlbstat needs hardware counters: {problem}");
+    }
+    Ok(setup)
+}
+
+pub async fn run(args: Stat) -> Result<()> {
+    let setup = prepare(&args)?;
+    let mut sampler = setup.start()?;
+    let mut sink = Sink::file_or(args.printing.output.as_deref(), Sink::stdout())?;
+    let mut batch = Batch::new(&setup.host, setup.profile.profile.as_ref(), args.printing.options());
+    for _ in 0..args.count.unwrap_or(u64::MAX) {
+        let Ok(sample) = sampler.next().await? else { break };
+        sink.emit(batch.interval(&sample)?)?;
+        if setup.settings.selection.pids.as_ref().is_some_and(|pids| !pids.iter().copied().any(pid_files::is_running)) {
+            note("the chosen processes have all ended");
+            break;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! Data goes to stdout or a file, and messages to stderr. Neither panics when its reader has gone.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::model::human::printable;
+use crate::output::batch::Printed;
+use crate::sys::files::Target;
+
+pub fn note(message: &str) {
+    let _ = writeln!(io::stderr(), "kptitop: {}", printable(message));
+}
+
+pub fn print(text: &str) -> Result<()> {
+    Sink::stdout().write(text)
+}
+
+pub struct Sink {
+    writer: Box<dyn Write>,
+    name: String,
+}
+
+impl Sink {
+    pub fn stdout() -> Self {
+        Self { writer: Box::new(io::stdout()), name: "stdout".into() }
+    }
+
+    pub fn stderr() -> Self {
+        Self { writer: Box::new(io::stderr()), name: "stderr".into() }
+    }
+
+    pub fn file_or(path: Option<&Path>, otherwise: Self) -> Result<Self> {
+        let Some(path) = path else { return Ok(otherwise) };
+        if path == Path::new("-") {
+            return Ok(Self::stdout());
+        }
+        let name = path.display().to_string();
+        let file = Target::open(path, None)
+            .and_then(|target| target.create(true))
+            .with_context(|| format!("can't write {name}"))?;
+        Ok(Self { writer: Box::new(file), name })
+    }
+
+    pub fn write(&mut self, text: &str) -> Result<()> {
+        self.writer
+            .write_all(text.as_bytes())
+            .and_then(|()| self.writer.flush())
+            .with_context(|| format!("can't write {}", self.name))
+    }
+
+    pub fn emit(&mut self, printed: Printed) -> Result<()> {
+        printed.notes.iter().for_each(|message| note(message));
+        self.write(&printed.data)
+    }
+}

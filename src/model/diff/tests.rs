@@ -1,0 +1,58 @@
+use super::*;
+use crate::model::fixtures::{host, process, sample};
+use crate::model::sample::ProcessSample;
+
+/// Ten seconds of one process, whose CPU time wobbles by a few percent.
+fn recording(kpti: KptiState, pid: u32, cpu_pct: f64, calls: &[(&str, u64)], io_bytes: Option<u64>) -> Summary {
+    let mut summarizer = Summarizer::new();
+    for second in 0..10 {
+        let wobble = 1.0 + 0.02 * f64::from((second + pid) % 3);
+        summarizer.add(sample(2, vec![ProcessSample { io_bytes, ..process(pid, "server", cpu_pct * wobble, calls) }]));
+    }
+    summarizer.finish(&host(kpti, false), None)
+}
+
+#[test]
+fn kpti_is_blamed_when_it_came_on_and_its_cost_fits() {
+    let calls = [("pread64", 400_000)];
+    let diff = Diff::new(
+        &recording(KptiState::Off, 7, 60.0, &calls, None),
+        &recording(KptiState::On, 9, 78.0, &calls, None),
+        None,
+    );
+    assert_eq!(diff.cause, Cause::Kpti, "{}", diff.verdict);
+    assert!(diff.verdict.contains("30% more CPU") && diff.verdict.contains("assumed"), "{}", diff.verdict);
+}
+
+#[test]
+fn kpti_is_not_blamed_for_more_than_it_can_cost() {
+    let calls = [("pread64", 2_000)];
+    let diff = Diff::new(
+        &recording(KptiState::Off, 7, 40.0, &calls, None),
+        &recording(KptiState::On, 9, 90.0, &calls, None),
+        None,
+    );
+    assert_eq!(diff.cause, Cause::Unexplained, "{}", diff.verdict);
+}
+
+#[test]
+fn smaller_writes_name_the_program_and_the_syscall() {
+    let before = recording(KptiState::On, 7, 95.0, &[("write", 20_000)], Some(20_000 << 16));
+    let diff = Diff::new(&before, &recording(KptiState::On, 9, 95.0, &[("write", 600_000)], Some(600_000 << 9)), None);
+    assert_eq!(diff.cause, Cause::Program);
+    assert!(diff.verdict.contains("server calls write 128 times as often"), "{}", diff.verdict);
+}
+
+#[test]
+fn more_work_is_not_dearer_work_and_the_same_load_is_no_change() {
+    let at = |pid, scale: u64| recording(KptiState::On, pid, 30.0 * scale as f64, &[("read", 50_000 * scale)], None);
+    assert_eq!(Diff::new(&at(7, 1), &at(9, 2), None).cause, Cause::AmountOfWork);
+    assert_eq!(Diff::new(&at(7, 1), &at(8, 1), None).cause, Cause::NoChange);
+}
+
+#[test]
+fn a_saturated_host_needs_a_throughput_figure() {
+    let [before, after] = [KptiState::Off, KptiState::On].map(|kpti| recording(kpti, 7, 95.0, &[("read", 20)], None));
+    assert_eq!(Diff::new(&before, &after, None).cause, Cause::CannotTell);
+    assert!(Diff::new(&before, &after, Some((1000.0, 800.0))).verdict.starts_with("The same work takes 25% more CPU"));
+}

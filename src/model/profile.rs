@@ -1,0 +1,191 @@
+//! What a calibration measured on one host. Stored as JSON: a new field must have a default.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::entry::Entry;
+use super::host::{Host, HostChange, KptiState};
+
+pub const FORMAT: &str = "kptitop-profile";
+pub const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Profile {
+    pub format: String,
+    pub version: u32,
+    pub created_unix_ms: u64,
+    pub quick: bool,
+    pub host: Host,
+    /// What one entry of each kind takes in all, KPTI or not.
+    pub entries: BTreeMap<Entry, Timing>,
+    pub sweep: Vec<SweepPoint>,
+    /// Why the run is not to be trusted: noise, a busy host, a tracer.
+    #[serde(default)]
+    pub doubts: Vec<String>,
+    /// What could not be measured, and why.
+    #[serde(default)]
+    pub notes: Vec<String>,
+    /// The same measurements on a boot without KPTI.
+    #[serde(default)]
+    pub baseline: Option<Box<Profile>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Timing {
+    pub ns: f64,
+    pub noise_pct: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Pattern {
+    /// Reads on through the working set a cache line at a time, as s1bench does.
+    Stream,
+    /// Comes back to the same pages, in a shuffled order, one read each.
+    Hot,
+}
+
+/// A working set and the way that it is read.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Series {
+    pub pattern: Pattern,
+    pub working_set_bytes: u64,
+    pub huge_pages: bool,
+}
+
+/// How long the reads between two syscalls take, by what came before them. No call's own time is in it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SweepPoint {
+    #[serde(flatten)]
+    pub series: Series,
+    pub reads: u32,
+    pub after_nothing_ns: f64,
+    pub after_syscall_ns: f64,
+    /// Missing where a flush can't be forced.
+    pub after_flush_ns: Option<f64>,
+    pub noise_pct: f64,
+}
+
+impl SweepPoint {
+    /// What emptying the TLB adds to these reads.
+    pub fn refill_ns(&self, host: &Host) -> Option<f64> {
+        let refill_ns = match host.flushes_at_each_entry() {
+            true => self.after_syscall_ns - self.after_nothing_ns,
+            false => self.after_flush_ns? - self.after_syscall_ns,
+        };
+        Some(refill_ns.max(0.0))
+    }
+
+    /// The small pages that these reads touch.
+    pub fn pages(&self) -> f64 {
+        let reads_per_page = if self.series.pattern == Pattern::Hot { 1.0 } else { 64.0 };
+        (f64::from(self.reads) / reads_per_page).min(self.series.working_set_bytes as f64 / 4096.0)
+    }
+}
+
+impl Profile {
+    pub fn entry_ns(&self, entry: Entry) -> Option<f64> {
+        self.entries.get(&entry).map(|timing| timing.ns)
+    }
+
+    /// What it takes to get one hot small page back into the TLB: the median over sets that fit in it.
+    pub fn refill_per_page_ns(&self) -> Option<f64> {
+        let fits = |point: &&SweepPoint| {
+            let series = point.series;
+            series.pattern == Pattern::Hot
+                && !series.huge_pages
+                && series.working_set_bytes <= 1 << 20
+                && (16.0..=256.0).contains(&point.pages())
+        };
+        let per_page = |point: &SweepPoint| Some(point.refill_ns(&self.host)? / point.pages());
+        median(self.sweep.iter().filter(fits).filter_map(per_page).collect()).filter(|ns| *ns > 0.0)
+    }
+
+    /// The median noise of the entry timings.
+    pub fn noise_pct(&self) -> Option<f64> {
+        median(self.entries.values().map(|timing| timing.noise_pct).collect())
+    }
+
+    /// Why this profile does not describe `host`, if it doesn't.
+    pub fn mismatch(&self, host: &Host) -> Option<String> {
+        let mut changes = self.host.cost_changes(host);
+        // An unprivileged run on arm64 can't tell KPTI's state, which is no change of state.
+        if self.host.kpti != KptiState::Unknown && host.kpti != KptiState::Unknown {
+            changes.extend(HostChange::between("KPTI", Some(self.host.kpti.name()), Some(host.kpti.name())));
+        }
+        describe(&changes)
+    }
+
+    /// Why this profile can't be the baseline without KPTI for `host`, if it can't.
+    pub fn unfit_as_baseline(&self, host: &Host) -> Option<String> {
+        if self.host.kpti != KptiState::Off {
+            return Some(format!("it was made with KPTI {}; make one on a boot with pti=off", self.host.kpti.name()));
+        }
+        if let Some(changes) = describe(&self.host.cost_changes(host)) {
+            return Some(format!("{changes}, and that difference would be charged to KPTI; change only pti=off"));
+        }
+        (host.kpti != KptiState::On)
+            .then(|| format!("KPTI is {} on this host, so there is no difference to price", host.kpti.name()))
+    }
+
+    /// Why the figures can't be used, if they can't.
+    pub fn defect(&self) -> Option<String> {
+        let is_time = |ns: f64| (0.0..1e12).contains(&ns);
+        if !self.entry_ns(Entry::Null).is_some_and(|ns| ns > 0.0) {
+            return Some("it has no time for the null syscall".into());
+        }
+        if let Some((entry, _)) = self.entries.iter().find(|(_, t)| !is_time(t.ns) || !is_time(t.noise_pct)) {
+            return Some(format!("its time for '{}' is out of range", entry.label()));
+        }
+        let mut times =
+            self.sweep.iter().flat_map(|p| [p.after_nothing_ns, p.after_syscall_ns, p.after_flush_ns.unwrap_or(0.0)]);
+        if !times.all(is_time) {
+            return Some("a time in its sweep is out of range".into());
+        }
+        let baseline = self.baseline.as_ref()?;
+        baseline
+            .defect()
+            .or_else(|| baseline.unfit_as_baseline(&self.host))
+            .map(|why| format!("its baseline is unfit: {why}"))
+    }
+}
+
+fn describe(changes: &[HostChange]) -> Option<String> {
+    let first = changes.first()?;
+    let more = match &changes[1..] {
+        [] => String::new(),
+        rest => format!(" (also different: {})", rest.iter().map(|c| c.what.as_str()).collect::<Vec<_>>().join(", ")),
+    };
+    Some(format!("{} was '{}' and is '{}' here{more}", first.what, first.before, first.after))
+}
+
+pub fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    let upper = *values.get(values.len() / 2)?;
+    Some((values[(values.len() - 1) / 2] + upper) / 2.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::fixtures::{host, profile};
+
+    #[test]
+    fn a_baseline_may_differ_in_kpti_alone() {
+        let (on, mut off) = (host(KptiState::On, true), host(KptiState::Off, true));
+        assert_eq!(profile(&off, 60.0, 10.0).unfit_as_baseline(&on), None);
+        assert!(profile(&on, 60.0, 10.0).unfit_as_baseline(&on).unwrap().contains("KPTI on"));
+        off.mitigations.insert("spectre_v2".into(), "Vulnerable".into());
+        assert!(profile(&off, 60.0, 10.0).unfit_as_baseline(&on).unwrap().contains("spectre_v2"));
+    }
+
+    #[test]
+    fn a_profile_goes_stale_with_the_kernel_or_kpti_but_not_the_hostname() {
+        let here = host(KptiState::On, true);
+        let made = profile(&here, 200.0, 10.0);
+        assert_eq!(made.mismatch(&Host { hostname: Some("twin".into()), ..here.clone() }), None);
+        assert!(made.mismatch(&Host { kernel: Some("9.9".into()), ..here.clone() }).unwrap().contains("kernel"));
+        assert!(made.mismatch(&Host { kpti: KptiState::Off, ..here }).unwrap().contains("KPTI"));
+    }
+}

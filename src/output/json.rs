@@ -1,0 +1,207 @@
+//! Reports as JSON. The names are a contract: add to them, and rename none.
+
+use serde_json::{Map, Value as Json, json};
+
+use super::columns::{self, Column, IDLE};
+use crate::model::advice::Advice;
+use crate::model::cost::Estimate;
+use crate::model::host::Host;
+use crate::model::human;
+use crate::model::report::verdict::Verdict;
+use crate::model::report::{Causes, Cost, Report, Row, Subject};
+use crate::model::sample::WorkingSet;
+
+pub const SCHEMA: u32 = 1;
+
+/// One line. Control characters that JSON allows but a terminal obeys are escaped as well.
+pub fn line(value: &Json) -> String {
+    let mut line = String::new();
+    for c in value.to_string().chars() {
+        match c {
+            '\u{7f}'..='\u{9f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
+                line += &format!("\\u{:04x}", c as u32)
+            }
+            _ => line.push(c),
+        }
+    }
+    line + "\n"
+}
+
+/// Seven significant digits, which is more than any figure has.
+pub fn rounded(value: f64) -> f64 {
+    if value.is_normal() { format!("{value:.6e}").parse().unwrap_or(value) } else { value + 0.0 }
+}
+
+pub fn estimate(estimate: &Estimate) -> Json {
+    let loss = estimate.loss_pct.map(|loss| loss.map(rounded));
+    json!({
+        "cpu_pct": rounded(estimate.cpu_pct),
+        "loss_pct": loss.map(|loss| loss.mid),
+        "loss_low_pct": loss.map(|loss| loss.low),
+        "loss_high_pct": loss.map(|loss| loss.high),
+        "basis": estimate.basis.name(),
+    })
+}
+
+pub fn causes(causes: &Causes) -> Json {
+    json!({
+        "syscalls": rounded(causes.syscalls_cpu_pct),
+        "cswch": rounded(causes.switches_cpu_pct),
+        "faults": rounded(causes.faults_cpu_pct),
+        "irqs": rounded(causes.interrupts_cpu_pct),
+        "tlb_refill": rounded(causes.refill_cpu_pct),
+    })
+}
+
+pub fn advice(advice: &[Advice]) -> Json {
+    let item = |item: &Advice| {
+        json!({
+            "id": item.id,
+            "headline": item.headline,
+            "evidence": item.evidence,
+            "command": item.command,
+            "gain_cpu_pct": item.gain_cpu_pct.map(rounded),
+        })
+    };
+    advice.iter().map(item).collect()
+}
+
+pub fn working_set(set: &WorkingSet) -> Json {
+    json!({
+        "referenced_bytes": set.referenced_bytes,
+        "data_bytes": set.data_bytes,
+        "data_huge_pct": set.data_huge_pct().map(rounded),
+        "text_bytes": set.text_bytes,
+        "text_huge_pct": set.text_huge_pct().map(rounded),
+    })
+}
+
+/// One row's fields, with why each null is null and how each inexact figure is inexact.
+#[derive(Default)]
+struct Fields {
+    values: Map<String, Json>,
+    unavailable: Map<String, Json>,
+    inexact: Map<String, Json>,
+}
+
+impl Fields {
+    fn of(row: &Row, counted: &[&Column], start: Json) -> Self {
+        let mut fields =
+            Self { values: if let Json::Object(start) = start { start } else { Map::new() }, ..Self::default() };
+        for column in counted {
+            let value = column.value(row);
+            match &value {
+                Ok(figure) => {
+                    fields.inexact.extend(figure.quality.label().map(|label| (column.key.into(), label.into())))
+                }
+                Err(why) => drop(fields.unavailable.insert(column.key.into(), why.as_str().into())),
+            }
+            fields.values.insert(column.key.into(), value.ok().map(|figure| rounded(figure.value)).into());
+        }
+        let kpti = fields.cost("kpti", &row.kpti);
+        let what_if =
+            json!({ "pcid": fields.cost("pcid", &row.if_pcid), "no_pcid": fields.cost("no_pcid", &row.if_no_pcid) });
+        fields.values.extend([("kpti".into(), kpti), ("what_if".into(), what_if)]);
+        fields
+    }
+
+    fn cost(&mut self, key: &str, cost: &Cost) -> Json {
+        let found = match cost {
+            Ok(found) => found,
+            Err(why) => {
+                self.unavailable.insert(key.into(), why.as_str().into());
+                return Json::Null;
+            }
+        };
+        if found.loss_pct.is_none() {
+            self.unavailable
+                .extend(["loss_pct", "loss_low_pct", "loss_high_pct"].map(|key| (key.into(), IDLE.as_str().into())));
+        }
+        self.inexact.extend(
+            found.quality.label().map(|label| (if key == "kpti" { key } else { "what_if" }.into(), label.into())),
+        );
+        estimate(found)
+    }
+
+    /// A CPU or a process carries its own notes only where they differ from the total's.
+    fn beside(mut self, total: &Self) -> Json {
+        let present = |key: &str| self.values.get(key).is_some_and(|value| !value.is_null());
+        let is_more_exact = total.inexact.keys().any(|key| present(key) && !self.inexact.contains_key(key));
+        self.unavailable.retain(|key, why| total.unavailable.get(key) != Some(why));
+        if !self.unavailable.is_empty() {
+            self.values.insert("unavailable".into(), self.unavailable.into());
+        }
+        if is_more_exact || self.inexact.iter().any(|(key, label)| total.inexact.get(key) != Some(label)) {
+            self.values.insert("inexact".into(), self.inexact.into());
+        }
+        self.values.into()
+    }
+}
+
+fn process(row: &Row, total: &Fields) -> Option<Json> {
+    let process = row.process()?;
+    let who = &process.who;
+    let mut fields = Fields::of(
+        row,
+        &columns::COUNTED_FOR_PROCESSES,
+        json!({ "pid": who.pid, "name": who.name, "cgroup": who.cgroup }),
+    );
+    if who.cgroup.is_none() {
+        fields.unavailable.insert("cgroup".into(), "the process could not be read in /proc".into());
+    }
+    let rates = row.syscalls.iter().map(|rate| json!({ "name": rate.name, "per_s": rounded(rate.per_s) }));
+    fields.values.insert("syscalls".into(), rates.collect());
+    let flags = [("exited", process.exited), ("kernel_thread", who.kernel_thread), ("pid_is_hosts", who.pid_is_hosts)];
+    fields.values.extend(flags.map(|(key, set)| (key.into(), set.into())));
+    fields.values.extend(process.io_bytes_per_s.map(|rate| ("io_bytes_per_s".into(), rounded(rate).into())));
+    fields.values.extend(process.working_set.map(|set| ("working_set".into(), working_set(&set))));
+    Some(fields.beside(total))
+}
+
+pub fn report(host: &Host, report: &Report, advised: &[Advice], top: Option<usize>) -> Json {
+    let mut total = Fields::of(&report.total, &columns::COUNTED, Json::Null);
+    total.inexact.extend(report.processes_missing.as_ref().map(|_| ("processes".into(), "partial".into())));
+    let cpu = |row: &Row| match row.subject {
+        Subject::Cpu { cpu, selected } => {
+            Some(Fields::of(row, &columns::COUNTED, json!({ "cpu": cpu, "selected": selected })).beside(&total))
+        }
+        _ => None,
+    };
+    let cpus: Json = report.cpus.iter().filter_map(cpu).collect();
+    let processes: Json =
+        report.processes.iter().take(top.unwrap_or(usize::MAX)).filter_map(|row| process(row, &total)).collect();
+    let probe = &report.probe;
+    let mut object = json!({
+        "schema": SCHEMA,
+        "time": human::timestamp(report.end_unix_ms),
+        "interval_s": rounded(report.interval_s),
+        "kpti_state": host.kpti.name(),
+        "verdict": Verdict::new(host, report, advised).line(),
+        "total": total.values,
+        "cpus": null,
+        "processes": null,
+        "probe": {
+            "source": probe.source.name(),
+            "duty_pct": rounded(probe.duty_pct),
+            "overhead_pct": rounded(probe.overhead_pct),
+            "dropped": probe.dropped,
+        },
+        "advice": advice(advised),
+        "unavailable": total.unavailable,
+        "inexact": total.inexact,
+    });
+    // Moved in afterwards, since `json!` would copy them.
+    (object["cpus"], object["processes"]) = (cpus, processes);
+    if report.total.cost(report.lead).is_ok() {
+        object["cpu_pct_by_cause"] = causes(&report.causes);
+    }
+    let notes = [
+        ("call_cost_ns", probe.call_cost_ns.map(Json::from)),
+        ("note", probe.shortfall.as_ref().map(|why| why.as_str().into())),
+    ];
+    notes
+        .into_iter()
+        .filter_map(|(key, value)| Some((key, value?)))
+        .for_each(|(key, value)| object["probe"][key] = value);
+    object
+}

@@ -1,0 +1,14 @@
+//! The one table of columns, and every format that is written from it.
+
+pub mod batch;
+pub mod calibration;
+pub mod check;
+pub mod columns;
+mod csv;
+pub mod diff;
+pub mod json;
+pub mod plot;
+pub mod prometheus;
+pub mod table;
+pub mod text;
+mod tlbstat;

@@ -1,0 +1,28 @@
+//! The recording format: a header with the host and its profile, then one frame per sample.
+//! docs/formats.md describes it.
+
+mod frame;
+mod reader;
+#[cfg(test)]
+mod tests;
+mod wire;
+mod writer;
+
+pub use reader::{Damage, Recording};
+pub use wire::{decode_sample, encode as encode_sample};
+pub use writer::Recorder;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::host::Host;
+use crate::model::profile::Profile;
+
+const MAGIC: &[u8; 8] = b"KPTITOP\0";
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Header {
+    pub host: Host,
+    #[serde(default)]
+    pub profile: Option<Profile>,
+}

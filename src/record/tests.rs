@@ -1,0 +1,194 @@
+use std::time::Instant;
+
+use proptest::prelude::*;
+
+use super::frame::{Kind, Label};
+use super::*;
+use crate::model::counters::Group;
+use crate::model::fixtures::{busy_sample, host, process, profile, reading, report, sample, seeded};
+use crate::model::host::KptiState;
+use crate::model::sample::{Sample, Scope, ThreadSample, WorkingSet};
+use crate::model::value::Quality;
+
+fn header() -> Header {
+    let here = host(KptiState::On, false);
+    Header { profile: Some(Profile { sweep: Vec::new(), ..profile(&here, 400.0, 10.0) }), host: here }
+}
+
+/// A sample that uses every field.
+fn numbered(number: u64) -> Sample {
+    let mut sample = busy_sample();
+    sample.end_unix_ms += 1000 * number;
+    sample.cpus[1].counters = vec![reading(Group::ItlbCycles, 9_000_000_000, number)];
+    (sample.host_switches, sample.probe.quality, sample.probe.null_syscall_ns) =
+        (Some(number), Quality::Sampled, Some(225));
+    sample.scope = Scope { cpus: Some(vec![0, 1, 3]), processes: None };
+    sample.threads =
+        vec![ThreadSample { pid: 4211, tid: 4212, name: "io\n".into(), cpu_ns: 5, switches: 6, faults: 7 }];
+    let database = &mut sample.processes[0];
+    (database.io_bytes, database.resident_bytes, database.syscall_error_pct) = (Some(1 << 30), Some(1 << 33), 7);
+    database.working_set = Some(WorkingSet {
+        referenced_bytes: 1 << 24,
+        data_bytes: 2,
+        data_huge_bytes: 3,
+        text_bytes: 4,
+        text_huge_bytes: 5,
+    });
+    database.faults = Some(if number == 2 { 900_000 } else { number });
+    (sample.processes[2].syscalls, sample.processes[2].switches, sample.processes[2].exited) = (None, None, true);
+    sample
+}
+
+/// The file, and where each sample ends in it.
+fn recorded(samples: impl IntoIterator<Item = Sample>) -> (Vec<u8>, Vec<usize>) {
+    let mut bytes = Vec::new();
+    let mut recorder = Recorder::new(&mut bytes, &header()).unwrap();
+    let mut ends = vec![recorder.bytes as usize];
+    for sample in samples {
+        recorder.append(&sample).unwrap();
+        ends.push(recorder.bytes as usize);
+    }
+    (bytes, ends)
+}
+
+fn open(bytes: &[u8]) -> anyhow::Result<Recording> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(file.path(), bytes).unwrap();
+    Recording::open(file.path())
+}
+
+#[test]
+fn samples_come_back_whole_in_any_order() {
+    let mut recording = open(&recorded((0..130).map(numbered)).0).unwrap();
+    assert_eq!(
+        (&recording.header, recording.len(), recording.peak(), &recording.damage),
+        (&header(), 130, Some(2), &None)
+    );
+    for number in [0, 1, 129, 59, 60, 61, 5, 5] {
+        assert_eq!(recording.sample(number).unwrap(), numbered(number as u64));
+    }
+}
+
+#[test]
+fn the_stored_sample_of_version_1_still_opens_whole() {
+    let mut recording = open(include_bytes!("../../tests/formats/recording-v1.kpti")).unwrap();
+    assert_eq!(recording.header, header());
+    assert_eq!(
+        (0..recording.len()).map(|at| recording.sample(at).unwrap()).collect::<Vec<_>>(),
+        (0..3).map(numbered).collect::<Vec<_>>()
+    );
+}
+
+#[test]
+fn after_a_cut_at_any_byte_every_complete_sample_opens() {
+    let (bytes, ends) = recorded((0..3).map(numbered));
+    for len in 0..bytes.len() {
+        let complete = ends.iter().filter(|end| **end <= len).count();
+        match open(&bytes[..len]) {
+            Ok(mut recording) => {
+                assert_eq!(
+                    (recording.len() + 1, recording.damage.is_none()),
+                    (complete, ends.contains(&len)),
+                    "at {len}"
+                );
+                (0..recording.len()).for_each(|at| assert_eq!(recording.sample(at).unwrap(), numbered(at as u64)));
+            }
+            Err(error) => {
+                assert!(complete == 0 && (len == 0 || error.to_string().contains("cut short")), "at {len}: {error}")
+            }
+        }
+    }
+}
+
+#[test]
+fn foreign_newer_and_oversized_files_are_named() {
+    let why = |bytes: &[u8]| open(bytes).err().unwrap().to_string();
+    assert!(why(b"{\"format\": \"json\"}").contains("not a kptitop recording"));
+    assert!(why(b"KPTITOP\0\x02\0\0\0").contains("version 2"));
+    let huge =
+        Label { kind: Kind::KeySample, stored_bytes: 9, unpacked_bytes: u32::MAX, cost_cpu_pct: 0.0, checksum: 0 };
+    let damage = open(&[recorded([]).0, huge.to_bytes()].concat()).unwrap().damage;
+    assert!(matches!(damage, Some(Damage::Corrupt(why)) if why.contains("16 MiB")));
+}
+
+#[test]
+fn a_frame_that_unpacks_past_its_stated_size_is_refused() {
+    let bomb = zstd::encode_all(std::io::Read::take(std::io::repeat(0), 64 << 20), 1).unwrap();
+    let label = Label {
+        kind: Kind::KeySample,
+        stored_bytes: bomb.len() as u32,
+        unpacked_bytes: 100,
+        cost_cpu_pct: 0.0,
+        checksum: crc32fast::hash(&bomb),
+    };
+    let error = open(&[recorded([]).0, label.to_bytes(), bomb].concat()).unwrap().sample(0).unwrap_err();
+    assert!(format!("{error:#}").contains("stated size"), "{error:#}");
+}
+
+/// 16 CPUs and 200 processes with eight syscalls each, whose counts all change by up to 30%.
+fn server_sample(random: &mut fastrand::Rng) -> Sample {
+    let names = ["read", "write", "futex", "epoll_wait", "recvfrom", "sendto", "openat", "close"];
+    let worker = |pid: u32| {
+        let mut vary = |typical: u32| u64::from(random.u32(typical * 7 / 10..=typical * 13 / 10));
+        let calls: Vec<_> =
+            names.iter().zip(0..).map(|(name, rank)| (*name, vary(20_000 >> rank >> (pid % 5)))).collect();
+        let mut worker = process(1000 + pid, &format!("worker-{pid}"), vary(7_000_000) as f64 / 1e6, &calls);
+        (worker.switches, worker.faults, worker.resident_bytes) =
+            (Some(vary(900)), Some(vary(60)), Some(u64::from(pid) << 20));
+        worker
+    };
+    let mut sample = sample(16, (0..200).map(worker).collect());
+    for cpu in &mut sample.cpus {
+        (cpu.busy_ns, cpu.user_ns, cpu.syscalls) =
+            (Some(random.u64(..1 << 30)), random.u64(..1 << 29), Some(random.u64(..1 << 18)));
+    }
+    sample
+}
+
+#[test]
+fn an_hour_of_a_busy_server_fits_in_20_mb() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let two_minutes = recorded((0..120).map(|_| server_sample(&mut random))).0.len();
+    assert!(30 * two_minutes <= 20_000_000, "an hour takes {} bytes", 30 * two_minutes);
+}
+
+#[test]
+#[ignore = "a benchmark: see docs/overhead.md"]
+fn benchmark_a_day_long_recording() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let (hour, ends) = recorded((0..3600).map(|_| server_sample(&mut random)));
+    let path = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("target/day.kpti");
+    let mut file = std::fs::File::create(&path).unwrap();
+    (0..24).for_each(|at| std::io::Write::write_all(&mut file, &hour[if at == 0 { 0 } else { ends[0] }..]).unwrap());
+    let start = Instant::now();
+    let mut recording = Recording::open(&path).unwrap();
+    assert_eq!(recording.sample(86_399).unwrap().processes.len(), 200);
+    println!(
+        "an hour takes {:.1} MB; a day, in {}, opens at its last sample in {:?}",
+        hour.len() as f64 / 1e6,
+        path.display(),
+        start.elapsed()
+    );
+}
+
+proptest! {
+    #![proptest_config(seeded(300))]
+    #[test]
+    fn a_changed_byte_is_noticed_and_never_read_as_data(at: prop::sample::Index, flip in 1..=255u8) {
+        let (mut bytes, _) = recorded((0..3).map(numbered));
+        *at.get_mut(&mut bytes) ^= flip;
+        if let Ok(mut recording) = open(&bytes) {
+            let read: Vec<_> = (0..recording.len()).map_while(|at| recording.sample(at).ok()).collect();
+            prop_assert!(read.len() < 3 && read.iter().zip(0..).all(|(sample, at)| *sample == numbered(at)));
+        }
+    }
+
+    #[test]
+    fn any_sample_that_decodes_can_be_reported(changes in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4)) {
+        let mut bytes = wire::encode(&numbered(0)).unwrap();
+        changes.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
+        if let Ok(sample) = wire::decode_sample(&bytes) {
+            prop_assert!(report(&header().host, &sample).total.loss_pct(crate::model::report::Lead::Today).is_none_or(|loss| loss < 100.0));
+        }
+    }
+}

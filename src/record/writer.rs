@@ -1,0 +1,76 @@
+//! Appends samples to a recording. Each goes out in one write, so a crash loses at most the last.
+
+use std::io::Write;
+
+use anyhow::{Context, Result, ensure};
+
+use super::frame::{Kind, Label, MOST_BYTES};
+use super::{Header, MAGIC, VERSION, wire};
+use crate::model::cost::CostModel;
+use crate::model::host::Host;
+use crate::model::report::Report;
+use crate::model::sample::Sample;
+
+/// A jump in replay unpacks at most this many samples.
+const KEY_SAMPLE_EVERY: u64 = 60;
+const COMPRESSION_LEVEL: i32 = 3;
+
+pub struct Recorder<W> {
+    file: W,
+    host: Host,
+    model: CostModel,
+    stream: Option<zstd::Encoder<'static, Vec<u8>>>,
+    pub samples: u64,
+    pub bytes: u64,
+}
+
+impl<W: Write> Recorder<W> {
+    pub fn new(file: W, header: &Header) -> Result<Self> {
+        let model = CostModel::new(&header.host, header.profile.as_ref());
+        let mut recorder = Self { file, host: header.host.clone(), model, stream: None, samples: 0, bytes: 0 };
+        let text = serde_json::to_vec(header)?;
+        recorder
+            .write(&[&MAGIC[..], &VERSION.to_le_bytes(), &frame(Kind::Header, &text, text.len(), 0.0)?].concat())?;
+        Ok(recorder)
+    }
+
+    pub fn append(&mut self, sample: &Sample) -> Result<()> {
+        let unpacked = wire::encode(sample).context("a sample is too large; use a shorter interval")?;
+        let (kind, stream) = match self.stream.take().filter(|_| !self.samples.is_multiple_of(KEY_SAMPLE_EVERY)) {
+            Some(stream) => (Kind::Sample, stream),
+            None => (Kind::KeySample, zstd::Encoder::new(Vec::new(), COMPRESSION_LEVEL)?),
+        };
+        let stream = self.stream.insert(stream);
+        stream.write_all(&unpacked)?;
+        stream.flush()?;
+        let stored = std::mem::take(stream.get_mut());
+        let report = Report::new(&self.host, &self.model, sample);
+        self.write(&frame(
+            kind,
+            &stored,
+            unpacked.len(),
+            report.total.cost_cpu_pct(report.lead).unwrap_or(0.0) as f32,
+        )?)?;
+        self.samples += 1;
+        Ok(())
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes)?;
+        self.bytes += bytes.len() as u64;
+        Ok(())
+    }
+}
+
+fn frame(kind: Kind, stored: &[u8], unpacked_bytes: usize, cost_cpu_pct: f32) -> Result<Vec<u8>> {
+    ensure!(
+        stored.len().max(unpacked_bytes) <= MOST_BYTES,
+        "a sample is larger than the limit of 16 MiB; use a shorter interval"
+    );
+    let (stored_bytes, unpacked_bytes) = (stored.len() as u32, unpacked_bytes as u32);
+    Ok([
+        &Label { kind, stored_bytes, unpacked_bytes, cost_cpu_pct, checksum: crc32fast::hash(stored) }.to_bytes(),
+        stored,
+    ]
+    .concat())
+}

@@ -1,0 +1,255 @@
+//! The screen's state. It does no I/O beyond reading samples, so tests can drive it.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use ratatui::layout::Rect;
+
+use super::demo::Demo;
+use super::listing::{Listing, Topic};
+use super::timeline::{Point, Timeline};
+use crate::bench::store::Choice;
+use crate::model::advice::{self, Advice, TrendPoint};
+use crate::model::cost::CostModel;
+use crate::model::host::Host;
+use crate::model::profile::Profile;
+use crate::model::report::{Report, Row};
+use crate::model::sample::Sample;
+use crate::model::status::SourceStatus;
+use crate::model::value::number;
+use crate::output::columns::Column;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum View {
+    Overview,
+    Cpus,
+    Processes,
+    Syscalls,
+    Curve,
+    Host,
+}
+
+impl View {
+    pub const ALL: [Self; 6] = [Self::Overview, Self::Cpus, Self::Processes, Self::Syscalls, Self::Curve, Self::Host];
+
+    pub fn title(self) -> &'static str {
+        ["Overview", "CPUs", "Processes", "Syscalls", "Curve", "Host"][self as usize]
+    }
+}
+
+/// What the screen asks of the world outside.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    Quit,
+    Suspend,
+    Repaint,
+    IntervalChanged,
+    Calibrate,
+    StopCalibrating,
+    MeasureWorkingSet(u32),
+    /// Start, restart or stop the demo's load, to match `App::demo`.
+    DemoChanged,
+    SaveHistory,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Mode {
+    Normal,
+    Filter,
+    Help,
+    Confirm { question: String, effect: Effect },
+}
+
+pub struct Calibration {
+    pub share_done: f64,
+    pub so_far: Option<Profile>,
+}
+
+pub struct Shown {
+    pub number: usize,
+    pub report: Rc<Report>,
+    pub advice: Vec<Advice>,
+}
+
+/// What the last frame drew where, for the mouse and for keys that depend on what fitted.
+#[derive(Default)]
+pub struct Drawn {
+    pub tabs: Vec<(Rect, View)>,
+    pub titles: Vec<(Rect, &'static Column)>,
+    pub rows: Rect,
+}
+
+pub struct App {
+    pub host: Host,
+    pub profile: Choice,
+    pub model: CostModel,
+    /// Tried when the Host view is first opened.
+    pub sources: Option<Vec<SourceStatus>>,
+    pub timeline: Timeline,
+    pub shown: Option<Shown>,
+    pub paused: bool,
+    pub interval: Duration,
+    pub replay_speed: f64,
+    pub view: View,
+    pub mode: Mode,
+    /// The CPUs', processes' and syscalls' lists, each with what has been opened under it.
+    listings: [Vec<Listing>; 3],
+    /// How far the Host view or the help is scrolled.
+    pub text_scroll: usize,
+    pub curve_choice: usize,
+    pub calibration: Option<Calibration>,
+    pub demo: Option<Demo>,
+    /// News that stays until the next key.
+    pub notice: Option<String>,
+    pub drawn: Drawn,
+}
+
+impl App {
+    pub fn new(host: Host, profile: Choice, timeline: Timeline, interval: Duration) -> Self {
+        Self {
+            model: CostModel::new(&host, profile.profile.as_ref()),
+            notice: profile.note.clone(),
+            host,
+            profile,
+            sources: None,
+            timeline,
+            shown: None,
+            paused: false,
+            interval,
+            replay_speed: 1.0,
+            view: View::Overview,
+            mode: Mode::Normal,
+            listings: [Topic::Cpus, Topic::Processes, Topic::Syscalls].map(|topic| vec![Listing::new(topic)]),
+            text_scroll: 0,
+            curve_choice: 0,
+            calibration: None,
+            demo: None,
+            drawn: Drawn::default(),
+        }
+    }
+
+    pub fn report(&self) -> Option<Rc<Report>> {
+        self.shown.as_ref().map(|shown| shown.report.clone())
+    }
+
+    fn stack_number(&self) -> usize {
+        match self.view {
+            View::Cpus => 0,
+            View::Syscalls => 2,
+            _ => 1,
+        }
+    }
+
+    /// The current view's lists; never empty. The Overview and the Curve share the processes'.
+    pub fn stack(&mut self) -> &mut Vec<Listing> {
+        &mut self.listings[self.stack_number()]
+    }
+
+    pub fn listing(&self) -> &Listing {
+        let stack = &self.listings[self.stack_number()];
+        &stack[if self.view == View::Overview { 0 } else { stack.len() - 1 }]
+    }
+
+    pub fn listing_mut(&mut self) -> &mut Listing {
+        let at = if self.view == View::Overview { 0 } else { self.stack().len() - 1 };
+        &mut self.stack()[at]
+    }
+
+    /// The process that has been opened.
+    pub fn focus(&self) -> Option<u32> {
+        match self.listing().topic {
+            Topic::SyscallsOf(pid) => Some(pid),
+            _ => None,
+        }
+    }
+
+    /// The opened process, or else the selected row.
+    pub fn chosen_row(&mut self) -> Option<Row> {
+        let report = self.report()?;
+        if let Some(pid) = self.focus() {
+            return report
+                .processes
+                .iter()
+                .find(|row| row.process().is_some_and(|process| process.who.pid == pid))
+                .cloned();
+        }
+        let mut rows = self.listing().rows(&report);
+        let position = self.listing_mut().locate(&rows)?;
+        Some(rows.swap_remove(position).into_owned())
+    }
+
+    /// Takes a live sample. Returns whether the screen has anything new to show.
+    pub fn add(&mut self, sample: &Sample) -> bool {
+        let number = match self.timeline.push(sample) {
+            Ok(number) => number,
+            Err(error) => return self.fail(&error),
+        };
+        let report = Report::new(&self.host, &self.model, sample);
+        self.note_demo_walks(&report);
+        self.timeline.points.insert(number, Point::of(&report, self.focus()));
+        self.timeline.forget_points_far_from(number);
+        let is_news = !self.paused || self.shown.is_none();
+        if is_news {
+            self.present(number, report);
+        }
+        is_news
+    }
+
+    fn note_demo_walks(&mut self, report: &Report) {
+        let Some(side) = self.demo.as_mut().map(|demo| &mut demo.now).filter(|side| side.throughput().is_some()) else {
+            return;
+        };
+        let cpu = side.readings.last().map(|reading| reading.cpu.to_string());
+        let counters =
+            report.cpus.iter().find(|row| Some(&*row.name()) == cpu.as_deref()).and_then(|row| row.counters.as_ref());
+        side.dtlb_walks_per_s =
+            counters.and_then(|counters| number(&counters.dtlb_walks)).map(|walks| walks / report.interval_s);
+    }
+
+    /// Shows the held sample nearest to `wanted`.
+    pub fn go_to(&mut self, wanted: usize) {
+        let held = self.timeline.range();
+        let Some(last) = held.clone().last() else { return };
+        let wanted = wanted.clamp(held.start, last);
+        for number in Timeline::charted(wanted).filter(|number| held.contains(number)) {
+            if number != wanted && self.timeline.points.contains_key(&number) {
+                continue;
+            }
+            match self.timeline.sample(number) {
+                Ok(sample) => {
+                    let report = Report::new(&self.host, &self.model, &sample);
+                    self.timeline.points.insert(number, Point::of(&report, self.focus()));
+                    if number == wanted {
+                        self.present(number, report);
+                    }
+                }
+                Err(error) if number == wanted => self.paused = self.fail(&error),
+                Err(_) => {}
+            }
+        }
+        self.timeline.forget_points_far_from(wanted);
+    }
+
+    fn present(&mut self, number: usize, report: Report) {
+        let recent = self.timeline.points.range((number + 1).saturating_sub(advice::TREND_LENGTH)..=number);
+        let trend: Vec<TrendPoint> = recent.filter_map(|(_, point)| point.trend).collect();
+        self.shown =
+            Some(Shown { number, advice: advice::advise(&self.host, Some(&report), &trend), report: Rc::new(report) });
+    }
+
+    /// Reprices all that is held.
+    pub fn use_profile(&mut self, choice: Choice) {
+        self.model = CostModel::new(&self.host, choice.profile.as_ref());
+        self.profile = choice;
+        self.timeline.points.clear();
+        if let Some(number) = self.shown.as_ref().map(|shown| shown.number) {
+            self.go_to(number);
+        }
+    }
+
+    /// Always returns true: the failure is news.
+    pub fn fail(&mut self, error: &anyhow::Error) -> bool {
+        self.notice = Some(format!("{error:#}"));
+        true
+    }
+}

@@ -1,0 +1,93 @@
+//! Work that the screen hands to child processes and threads, and the news that comes back.
+
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::bench::load::Point;
+use crate::collect::{survey, working_set};
+use crate::model::host::Host;
+use crate::model::sample::WorkingSet;
+use crate::model::status::SourceStatus;
+use crate::sys::process::die_with_parent;
+
+const WORKING_SET_TIME: Duration = Duration::from_secs(1);
+
+pub enum News {
+    Input(crossterm::event::Event),
+    TerminalLost,
+    /// A line that the job with this number printed.
+    Line(u32, String),
+    /// That job has ended, and this is what it said on stderr.
+    Ended(u32, String),
+    WorkingSet(u32, Result<WorkingSet>),
+    Sources(Vec<SourceStatus>),
+}
+
+/// A kptitop subcommand, killed when this is dropped or kptitop dies.
+pub struct Job(Child);
+
+impl Job {
+    pub fn calibration(news: &UnboundedSender<News>) -> Result<Self> {
+        Self::start(&["bench", "--quick", "--progress-json"].map(String::from), news)
+    }
+
+    pub fn load(point: Point, news: &UnboundedSender<News>) -> Result<Self> {
+        let settings = format!(
+            "load --format json --interval 200ms --rate {} --wss {}",
+            point.syscalls_per_s, point.working_set_bytes
+        );
+        let switches = [point.huge_pages.then_some("--huge"), point.flush.then_some("--flush")];
+        Self::start(
+            &settings.split(' ').chain(switches.into_iter().flatten()).map(String::from).collect::<Vec<_>>(),
+            news,
+        )
+    }
+
+    fn start(arguments: &[String], news: &UnboundedSender<News>) -> Result<Self> {
+        // By its path, the child is called kptitop; the link still works after an upgrade.
+        let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
+        let mut command = Command::new(program);
+        command.args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut job = Self(die_with_parent(&mut command).spawn().context("can't start a child process")?);
+        let (stdout, mut stderr) = job.0.stdout.take().zip(job.0.stderr.take()).context("the child has no pipes")?;
+        let (id, news) = (job.id(), news.clone());
+        std::thread::Builder::new().spawn(move || {
+            BufReader::new(stdout).lines().map_while(Result::ok).for_each(|line| drop(news.send(News::Line(id, line))));
+            let mut complaint = String::new();
+            let _ = stderr.read_to_string(&mut complaint);
+            let _ = news.send(News::Ended(
+                id,
+                complaint.lines().last().unwrap_or_default().trim_start_matches("kptitop: ").into(),
+            ));
+        })?;
+        Ok(job)
+    }
+
+    pub fn id(&self) -> u32 {
+        self.0.id()
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+fn in_background(news: &UnboundedSender<News>, work: impl FnOnce() -> News + Send + 'static) -> Result<()> {
+    let news = news.clone();
+    std::thread::Builder::new().spawn(move || drop(news.send(work()))).map(drop).context("can't start a thread")
+}
+
+pub fn measure_working_set(pid: u32, news: &UnboundedSender<News>) -> Result<()> {
+    in_background(news, move || News::WorkingSet(pid, working_set::measure(pid, WORKING_SET_TIME)))
+}
+
+pub fn try_sources(host: Host, news: &UnboundedSender<News>) -> Result<()> {
+    in_background(news, move || News::Sources(survey(&host)))
+}

@@ -1,0 +1,15 @@
+//! The screen. `App` holds its state and turns keys into `Effect`s; `session` carries them out.
+
+mod app;
+mod demo;
+mod jobs;
+mod keys;
+mod listing;
+mod session;
+mod terminal;
+#[cfg(test)]
+mod tests;
+mod timeline;
+mod views;
+
+pub use session::{live, replay};

@@ -1,0 +1,260 @@
+//! The event loop: it sleeps until there is news, updates the `App`, and draws.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::time::{Instant, sleep_until};
+
+use super::app::{App, Calibration, Effect, View};
+use super::jobs::{self, Job, News};
+use super::terminal::{Screen, forward_input};
+use super::timeline::Timeline;
+use crate::bench::store::{Choice, Destination};
+use crate::collect::{Feed, Request, Settings};
+use crate::model::host::Host;
+use crate::model::human::{self, bytes};
+use crate::model::sample::{Sample, WorkingSet};
+use crate::model::selection::Selection;
+use crate::record::{Header, Recorder, Recording};
+use crate::sys::files::Target;
+use crate::sys::process::unix_ms_now;
+use crate::sys::signals::{self, Signals, Wish};
+
+pub async fn live(host: Host, profile: Choice, settings: Settings) -> Result<()> {
+    let app = App::new(host, profile, Timeline::live(), settings.interval);
+    run(app, Some(settings)).await
+}
+
+pub async fn replay(
+    recording: Recording,
+    selection: Selection,
+    profile: Choice,
+    warning: Option<String>,
+) -> Result<()> {
+    let mut app = App::new(recording.header.host.clone(), profile, Timeline::of(recording, selection), Duration::ZERO);
+    (app.sources, app.notice) = (Some(Vec::new()), warning);
+    app.go_to(0);
+    run(app, None).await
+}
+
+struct Session {
+    app: App,
+    /// `None` in replay.
+    settings: Option<Settings>,
+    /// Also `None` while calibrating or suspended, when no probe may be attached.
+    feed: Option<Feed>,
+    working_sets: Vec<(u32, WorkingSet)>,
+    calibration: Option<Job>,
+    load: Option<Job>,
+    news: UnboundedSender<News>,
+}
+
+async fn run(app: App, settings: Option<Settings>) -> Result<()> {
+    let mut signals = Signals::listen()?;
+    let mut screen = Screen::open()?;
+    let outcome = serve(app, settings, &mut screen, &mut signals).await;
+    screen.close();
+    outcome
+}
+
+async fn serve(app: App, settings: Option<Settings>, screen: &mut Screen, signals: &mut Signals) -> Result<()> {
+    let (news, mut inbox) = unbounded_channel();
+    forward_input(&news).context("can't read the keyboard")?;
+    let mut session =
+        Session { app, settings, feed: None, working_sets: Vec::new(), calibration: None, load: None, news };
+    let (mut is_stale, mut stepped_at) = (true, Instant::now());
+    loop {
+        // A terminal that can't be written to has gone. A burst of input is drawn once.
+        if is_stale && inbox.is_empty() && screen.draw(&mut session.app).is_err() {
+            return Ok(());
+        }
+        session.keep_feed_running()?;
+        let (focus, replay_step) = (session.app.focus(), session.replay_step());
+        is_stale = true;
+        let effect = tokio::select! {
+            wish = signals.next() => match wish {
+                Wish::Stop(_) => Some(Effect::Quit),
+                Wish::Suspend => Some(Effect::Suspend),
+                Wish::Resumed => screen.reopen().err().map(|_| Effect::Quit),
+            },
+            Some(news) = inbox.recv() => session.hear(news),
+            sample = next_sample(&mut session.feed) => {
+                is_stale = session.app.add(&sample?);
+                None
+            }
+            () = sleep_until(stepped_at + replay_step.unwrap_or_default()), if replay_step.is_some() => {
+                session.advance_replay();
+                stepped_at = Instant::now();
+                None
+            }
+        };
+        match effect {
+            Some(Effect::Quit) => return Ok(()),
+            Some(Effect::Repaint) => drop(screen.repaint()),
+            Some(Effect::Suspend) => {
+                (session.feed, session.calibration, session.load) = (None, None, None);
+                (session.app.calibration, session.app.demo) = (None, None);
+                screen.close();
+                signals::stop_self();
+            }
+            Some(effect) => drop(session.carry_out(effect).map_err(|error| session.app.fail(&error))),
+            None => {}
+        }
+        if replay_step.is_none() {
+            stepped_at = Instant::now();
+        }
+        if session.app.focus() != focus {
+            session.request(Request::Focus(session.app.focus()));
+        }
+    }
+}
+
+async fn next_sample(feed: &mut Option<Feed>) -> Result<Sample> {
+    match feed {
+        Some(feed) => feed.next().await,
+        None => std::future::pending().await,
+    }
+}
+
+impl Session {
+    fn request(&self, request: Request) {
+        if let Some(feed) = &self.feed {
+            feed.request(request);
+        }
+    }
+
+    fn keep_feed_running(&mut self) -> Result<()> {
+        let Some(settings) = self.settings.as_ref().filter(|_| self.calibration.is_none()) else { return Ok(()) };
+        if self.feed.is_none() {
+            self.feed =
+                Some(Feed::start(&self.app.host, &Settings { interval: self.app.interval, ..settings.clone() })?);
+            self.request(Request::Focus(self.app.focus()));
+            self.working_sets.iter().for_each(|&(pid, set)| self.request(Request::WorkingSet(pid, set)));
+        }
+        if self.app.view == View::Host && self.app.sources.is_none() {
+            self.app.sources = Some(Vec::new());
+            jobs::try_sources(self.app.host.clone(), &self.news)?;
+        }
+        Ok(())
+    }
+
+    /// How long the sample on the screen stays there, while a recording plays.
+    fn replay_step(&self) -> Option<Duration> {
+        let shown = self.app.shown.as_ref().filter(|_| self.settings.is_none() && !self.app.paused)?;
+        Some(Duration::from_secs_f64((shown.report.interval_s.min(5.0) / self.app.replay_speed).max(0.01)))
+    }
+
+    fn advance_replay(&mut self) {
+        let next = self.app.shown.as_ref().map_or(0, |shown| shown.number + 1);
+        self.app.go_to(next);
+        self.app.paused |= next + 1 >= self.app.timeline.range().end;
+    }
+
+    fn hear(&mut self, news: News) -> Option<Effect> {
+        let is = |job: &Option<Job>, id: u32| job.as_ref().is_some_and(|job| job.id() == id);
+        match news {
+            News::Input(event) => return self.app.handle(event),
+            News::TerminalLost => return Some(Effect::Quit),
+            News::Sources(sources) => self.app.sources = Some(sources),
+            News::Line(id, line) if is(&self.load, id) => {
+                self.app.demo.iter_mut().zip(serde_json::from_str(&line)).for_each(|(demo, reading)| demo.add(reading))
+            }
+            News::Line(id, line) if is(&self.calibration, id) => {
+                self.app.calibration =
+                    serde_json::from_str(&line).ok().map(|(share_done, so_far)| Calibration { share_done, so_far });
+            }
+            News::Ended(id, complaint) if is(&self.load, id) => {
+                (self.load, self.app.demo) = (None, None);
+                self.app.notice =
+                    Some(if complaint.is_empty() { "The demo's load has ended.".into() } else { complaint });
+            }
+            News::Ended(id, complaint) if is(&self.calibration, id) => self.finish_calibration(&complaint),
+            News::Line(..) | News::Ended(..) => {}
+            News::WorkingSet(_, Err(error)) => drop(self.app.fail(&error)),
+            News::WorkingSet(pid, Ok(set)) => {
+                self.app.notice = Some(format!(
+                    "pid {pid} touched {} in 1 s; its estimate now uses that.",
+                    bytes(set.referenced_bytes as f64)
+                ));
+                self.working_sets.push((pid, set));
+                self.request(Request::WorkingSet(pid, set));
+            }
+        }
+        None
+    }
+
+    fn carry_out(&mut self, effect: Effect) -> Result<()> {
+        match effect {
+            Effect::IntervalChanged => self.request(Request::Interval(self.app.interval)),
+            Effect::Calibrate => {
+                (self.feed, self.load, self.app.demo) = (None, None, None);
+                self.calibration = Some(Job::calibration(&self.news)?);
+                (self.app.calibration, self.app.view) =
+                    (Some(Calibration { share_done: 0.0, so_far: None }), View::Curve);
+            }
+            Effect::StopCalibrating => (self.calibration, self.app.calibration) = (None, None),
+            Effect::MeasureWorkingSet(pid) => {
+                jobs::measure_working_set(pid, &self.news)?;
+                self.app.notice = Some(format!("Measuring pid {pid}..."));
+            }
+            Effect::DemoChanged => {
+                self.load = None;
+                self.load = self
+                    .app
+                    .demo
+                    .as_ref()
+                    .map(|demo| Job::load(demo.load_for(&self.app.host), &self.news))
+                    .transpose()?;
+            }
+            Effect::SaveHistory => self.save_history()?,
+            Effect::Quit | Effect::Suspend | Effect::Repaint => {}
+        }
+        Ok(())
+    }
+
+    /// A doubtful run serves until kptitop ends, but is not saved. Nor is a paired profile replaced.
+    fn finish_calibration(&mut self, complaint: &str) {
+        self.calibration = None;
+        let finished = self.app.calibration.take().filter(|calibration| calibration.share_done >= 1.0);
+        let Some(mut profile) = finished.and_then(|calibration| calibration.so_far) else {
+            return self.app.notice = Some(format!("The calibration did not finish. {complaint}"));
+        };
+        profile.baseline = self
+            .app
+            .profile
+            .profile
+            .as_ref()
+            .and_then(|old| old.baseline.clone())
+            .filter(|old| old.unfit_as_baseline(&profile.host).is_none());
+        let saved = match profile.doubts.first() {
+            Some(doubt) => Err(anyhow::anyhow!("{doubt}")),
+            None => Destination::default_one()
+                .and_then(|destination| destination.write(&profile).map(|()| destination.path)),
+        };
+        let (source, notice) = match saved {
+            Ok(path) => (path.display().to_string(), format!("Calibrated, and saved to {}.", path.display())),
+            Err(why) => ("this run's, not saved".into(), format!("Calibrated, but not saved: {why:#}.")),
+        };
+        self.app.use_profile(Choice::of(profile, &source));
+        self.app.notice = Some(notice);
+    }
+
+    fn save_history(&mut self) -> Result<()> {
+        let stamp: String =
+            human::timestamp(unix_ms_now()).chars().take(19).filter(char::is_ascii_alphanumeric).collect();
+        let path = PathBuf::from(format!("kptitop-{stamp}Z.kpti"));
+        let header = Header { host: self.app.host.clone(), profile: self.app.profile.profile.clone() };
+        let timeline = &mut self.app.timeline;
+        anyhow::ensure!(!timeline.range().is_empty(), "There is no history to save yet.");
+        let mut write = || {
+            let mut recorder = Recorder::new(Target::open(&path, None)?.create(false)?, &header)?;
+            timeline.range().try_for_each(|number| recorder.append(&timeline.sample(number)?))?;
+            anyhow::Ok(recorder.samples)
+        };
+        let samples = write().with_context(|| format!("Can't write {}", path.display()))?;
+        self.app.notice = Some(format!("Saved {samples} samples to {}.", path.display()));
+        Ok(())
+    }
+}

@@ -1,0 +1,268 @@
+use std::time::{Duration, Instant};
+
+use crossterm::event::{Event, KeyCode, KeyEvent, KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
+use ratatui::buffer::Buffer;
+use ratatui::layout::Rect;
+use ratatui::style::Color;
+
+use super::app::{App, Effect, View};
+use super::timeline::Timeline;
+use super::views::{self, Look};
+use crate::bench::load::Reading;
+use crate::bench::store::Choice;
+use crate::model::counters::Group;
+use crate::model::fixtures::{busy_sample, host, process, profile, reading, sample};
+use crate::model::host::KptiState;
+use crate::model::sample::{Sample, ThreadSample};
+
+const FULL: Look = Look { colour: true, unicode: true, local_time: false };
+
+fn app_showing(kpti: KptiState, pcid: bool, samples: impl IntoIterator<Item = Sample>) -> App {
+    let mut app = App::new(host(kpti, pcid), Choice::none("a test"), Timeline::live(), Duration::from_secs(1));
+    for (mut sample, second) in samples.into_iter().zip(0..) {
+        sample.end_unix_ms += 1000 * second;
+        app.add(&sample);
+    }
+    app
+}
+
+/// A quiet quarter of a minute, and then a database under load.
+fn busy_app(kpti: KptiState, pcid: bool) -> App {
+    let mut busy = busy_sample();
+    busy.threads = vec![ThreadSample {
+        pid: 4211,
+        tid: 4230,
+        name: "ib_io_rd".into(),
+        cpu_ns: 700_000_000,
+        switches: 9000,
+        faults: 3,
+    }];
+    let quiet = sample(4, vec![process(4211, "mysqld", 20.0, &[("pread64", 9000)])]);
+    app_showing(kpti, pcid, std::iter::repeat_n(quiet, 15).chain(std::iter::repeat_n(busy, 30)))
+}
+
+fn frame(app: &mut App, width: u16, height: u16, look: Look) -> Buffer {
+    let mut buffer = Buffer::empty(Rect::new(0, 0, width, height));
+    views::draw(app, &mut buffer, look);
+    buffer
+}
+
+fn screen(app: &mut App, width: u16, height: u16) -> String {
+    let buffer = frame(app, width, height, FULL);
+    (0..height)
+        .map(|y| (0..width).map(|x| buffer[(x, y)].symbol()).collect::<String>().trim_end().to_owned() + "\n")
+        .collect()
+}
+
+/// Draws before each key, as the real loop does. Returns the last key's effect.
+fn press(app: &mut App, keys: &str) -> Option<Effect> {
+    let code = |key| {
+        [('\n', KeyCode::Enter), ('\x1b', KeyCode::Esc), ('←', KeyCode::Left)]
+            .into_iter()
+            .find(|k| k.0 == key)
+            .map_or(KeyCode::Char(key), |k| k.1)
+    };
+    keys.chars().fold(None, |_, key| {
+        frame(app, 80, 24, FULL);
+        app.handle(Event::Key(code(key).into()))
+    })
+}
+
+#[test]
+fn each_view_at_80x24() {
+    let views = [
+        ("overview", "1"),
+        ("cpus", "2"),
+        ("processes", "3"),
+        ("process", "3\n"),
+        ("cgroups", "3g"),
+        ("syscalls", "4"),
+    ];
+    for (name, keys) in
+        views.into_iter().chain([("callers", "4\n"), ("curve", "5"), ("host", "6"), ("help", "?"), ("confirm", "b")])
+    {
+        let mut app = busy_app(KptiState::On, false);
+        press(&mut app, keys);
+        insta::assert_snapshot!(name, screen(&mut app, 80, 24));
+    }
+}
+
+#[test]
+fn with_kpti_off_the_what_if_leads() {
+    insta::assert_snapshot!(screen(&mut busy_app(KptiState::Off, true), 80, 24));
+}
+
+#[test]
+fn a_large_screen_with_counters() {
+    let mut counted = busy_sample();
+    let groups = [
+        (Group::Ipc, 1_680_000_000),
+        (Group::DtlbCycles, 90_000_000),
+        (Group::ItlbCycles, 50_000_000),
+        (Group::Llc, 1_000_000_000),
+    ];
+    counted
+        .cpus
+        .iter_mut()
+        .for_each(|cpu| cpu.counters = groups.map(|(group, events)| reading(group, 2_000_000_000, events)).into());
+    insta::assert_snapshot!(screen(&mut app_showing(KptiState::On, true, [counted]), 160, 50));
+}
+
+#[test]
+fn many_cpus_get_a_heat_map_and_the_busiest_first() {
+    let mut large = sample(480, (1..=2000).map(|pid| process(pid, "worker", 10.0, &[("read", 9000)])).collect());
+    large.cpus.iter_mut().for_each(|cpu| cpu.syscalls = Some(u64::from(cpu.cpu % 97) * 780));
+    let mut app = app_showing(KptiState::On, true, [large]);
+    press(&mut app, "2");
+    insta::assert_snapshot!(screen(&mut app, 80, 24));
+}
+
+#[test]
+fn calibrated_curves_and_the_demo() {
+    let mut app = busy_app(KptiState::On, true);
+    app.use_profile(Choice::of(profile(&app.host, 215.0, 10.0), "a test"));
+    press(&mut app, "5");
+    for (key, reads_per_s) in [("d", 4e8), ("f", 3e8)] {
+        assert_eq!(press(&mut app, key), Some(Effect::DemoChanged));
+        let reading = |wobble: f64| Reading {
+            cpu: 1,
+            syscalls_per_s: 5e4,
+            reads_per_s: reads_per_s * wobble,
+            huge_pages_granted: false,
+        };
+        [0.99, 1.0, 1.01].into_iter().for_each(|wobble| app.demo.as_mut().unwrap().add(reading(wobble)));
+    }
+    insta::assert_snapshot!(screen(&mut app, 130, 34));
+}
+
+#[test]
+fn a_plain_terminal_gets_ascii_without_colour() {
+    let mut app = busy_app(KptiState::On, false);
+    for view in ["1", "2", "3\n", "5", "6"] {
+        press(&mut app, view);
+        let plain = frame(&mut app, 100, 40, Look { colour: false, unicode: false, ..FULL });
+        assert!(
+            plain
+                .content
+                .iter()
+                .all(|cell| cell.symbol().is_ascii() && (cell.fg, cell.bg) == (Color::Reset, Color::Reset))
+        );
+    }
+}
+
+#[test]
+fn filter_sort_and_a_selection_that_follows_its_process() {
+    let mut app = busy_app(KptiState::On, true);
+    let chosen = |app: &mut App| app.chosen_row().unwrap().name().into_owned();
+    press(&mut app, "3/NGI\n");
+    assert_eq!(chosen(&mut app), "nginx");
+    press(&mut app, "\x1br");
+    assert_eq!(chosen(&mut app), "systemd");
+    press(&mut app, "rj");
+    app.add(&sample(4, vec![process(977, "nginx", 90.0, &[("read", 900_000)]), process(4211, "mysqld", 1.0, &[])]));
+    assert_eq!((chosen(&mut app), app.listing().position), ("nginx".into(), 0));
+}
+
+#[test]
+fn pause_holds_the_screen_and_steps_back_through_history() {
+    let mut app = busy_app(KptiState::On, true);
+    press(&mut app, " ");
+    assert!(!app.add(&sample(4, Vec::new())));
+    press(&mut app, &"←".repeat(31));
+    assert_eq!(app.shown.as_ref().map(|shown| (shown.number, shown.report.processes.len())), Some((13, 1)));
+    press(&mut app, "p");
+    assert_eq!(app.report().unwrap().processes.len(), 3);
+    press(&mut app, " ");
+    assert_eq!(app.shown.unwrap().number, 45);
+}
+
+#[test]
+fn nothing_heavy_starts_without_a_yes() {
+    let mut app = busy_app(KptiState::On, true);
+    assert_eq!(
+        [press(&mut app, "b"), press(&mut app, "n"), press(&mut app, "w"), press(&mut app, "\x1b")],
+        [const { None }; 4]
+    );
+    assert_eq!(
+        [press(&mut app, "by"), press(&mut app, "wy")],
+        [Some(Effect::Calibrate), Some(Effect::MeasureWorkingSet(4211))]
+    );
+}
+
+fn mouse(kind: MouseEventKind, column: u16, row: u16) -> Event {
+    Event::Mouse(MouseEvent { kind, column, row, modifiers: KeyModifiers::NONE })
+}
+
+#[test]
+fn tabs_and_rows_take_clicks() {
+    let mut app = busy_app(KptiState::On, true);
+    for (column, row) in [(24, 3), (20, 7), (20, 7)] {
+        frame(&mut app, 80, 24, FULL);
+        app.handle(mouse(MouseEventKind::Down(MouseButton::Left), column, row));
+    }
+    assert_eq!((app.view, app.focus()), (View::Processes, Some(977)));
+}
+
+#[test]
+fn random_keys_clicks_and_sizes_never_panic_quit_or_leak_an_escape() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let named = [
+        KeyCode::Enter,
+        KeyCode::Esc,
+        KeyCode::Tab,
+        KeyCode::Left,
+        KeyCode::Right,
+        KeyCode::PageDown,
+        KeyCode::Home,
+        KeyCode::End,
+    ];
+    let keys: Vec<KeyCode> = "123456?/sr<>gp +-bwcdfh[]{}jky\u{9b}字".chars().map(KeyCode::Char).chain(named).collect();
+    let hostile = |pid| process(pid, "\x1b[2J\n字字字字字字字字字", 40.0, &[("read", 90_000)]);
+    let samples = [busy_sample(), sample(1, Vec::new()), sample(70, (1..40).map(hostile).collect()), Sample::default()];
+    let mut app = app_showing(KptiState::On, false, []);
+    for step in 0..2500 {
+        let (width, height) = if random.bool() {
+            (random.u16(..50), random.u16(..16))
+        } else {
+            (random.u16(40..170), random.u16(10..50))
+        };
+        let drawn = frame(&mut app, width, height, FULL);
+        assert!(drawn.content.iter().all(|cell| !cell.symbol().contains(char::is_control)));
+        let kinds = [MouseEventKind::Down(MouseButton::Left), MouseEventKind::ScrollDown, MouseEventKind::ScrollUp];
+        let event = match random.u8(..4) {
+            0 => mouse(kinds[random.usize(..3)], random.u16(..=width), random.u16(..=height)),
+            _ => Event::Key(KeyEvent::from(keys[random.usize(..keys.len())])),
+        };
+        assert_ne!(app.handle(event), Some(Effect::Quit));
+        if step % 20 == 19 {
+            app.add(&samples[random.usize(..samples.len())]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "a benchmark: see docs/overhead.md"]
+fn benchmark_a_report_and_a_frame() {
+    let calls = [("read", 900), ("write", 800), ("futex", 300), ("epoll_wait", 200), ("openat", 20), ("close", 20)];
+    let median_time = |processes: u32| {
+        let large = sample(
+            512,
+            (1..=processes).map(|pid| process(pid, &format!("worker-{pid}"), f64::from(pid % 9), &calls)).collect(),
+        );
+        let mut app = app_showing(KptiState::On, false, []);
+        let once = |_| {
+            let start = Instant::now();
+            app.add(&large);
+            frame(&mut app, 160, 50, FULL);
+            start.elapsed()
+        };
+        let mut times: Vec<Duration> = (0..15).map(once).collect();
+        times.sort();
+        times[7]
+    };
+    let (small, large) = (median_time(5_000), median_time(50_000));
+    println!(
+        "512 CPUs: {small:.1?} with 5,000 processes, {large:.1?} with 50,000 ({:.1} times)",
+        large.div_duration_f64(small)
+    );
+}

@@ -1,0 +1,111 @@
+//! The list of processes or groups, and one process opened.
+
+use ratatui::buffer::Buffer;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::Stylize;
+use ratatui::text::Line;
+use ratatui::widgets::{Paragraph, Widget};
+
+use super::charts::{self, Series};
+use super::table::{self, Table};
+use super::{take_bottom, take_top};
+use crate::model::human::{bytes, printable};
+use crate::model::report::verdict::loss_with_range;
+use crate::model::report::{GroupBy, Lead, Report, Row, Subject};
+use crate::output::columns;
+use crate::tui::app::App;
+use crate::tui::listing::{RowKey, Topic};
+
+pub fn draw(app: &mut App, report: &Report, mut area: Rect, buffer: &mut Buffer) {
+    let rows = app.listing().rows(report);
+    let caption = match (&app.listing().topic, &report.processes_missing) {
+        (Topic::Groups(GroupBy::Cgroup), _) => format!("By cgroup: {}", rows.len()),
+        (Topic::Groups(GroupBy::Command), _) => format!("By command: {}", rows.len()),
+        (Topic::Members(_, name), _) => format!("Processes in {}: {}", printable(name), rows.len()),
+        (_, Some(why)) => format!("Some are missing: {}", printable(why.as_str())),
+        (_, None) => format!("Processes that ran: {}", rows.len()),
+    };
+    table::caption(app, caption, &mut area, buffer);
+    table::listing(app, report, &rows, None, area, buffer);
+}
+
+pub fn draw_one(app: &mut App, report: &Report, pid: u32, mut area: Rect, buffer: &mut Buffer) {
+    let row = report.processes.iter().find(|row| RowKey::of(row) == RowKey::Pid(pid));
+    let facts = row.map_or_else(
+        || vec![Line::from(format!(" pid {pid} did not run in this interval.")).dim()],
+        |row| facts(row, report.lead),
+    );
+    Paragraph::new(facts).render(take_top(&mut area, 3), buffer);
+    if area.height >= 12 {
+        let height = if area.height >= 30 { 12 } else { 6 };
+        let [left, right] = Layout::horizontal([Constraint::Fill(1); 2]).areas(take_top(&mut area, height));
+        charts::history(app, report, Series::Syscalls, Some(pid), left, buffer);
+        charts::history(app, report, Series::Cost, Some(pid), right, buffer);
+    }
+    let threads: Vec<&Row> = report
+        .threads
+        .iter()
+        .filter(|row| matches!(row.subject, Subject::Thread { pid: of, .. } if of == pid))
+        .collect();
+    let thread_area = if area.width >= 80 {
+        let [calls, threads] = Layout::horizontal([Constraint::Min(40), Constraint::Min(40)]).areas(area);
+        area = calls;
+        threads
+    } else {
+        let height = (threads.len() as u16).saturating_add(1).min(area.height / 2);
+        take_bottom(&mut area, height)
+    };
+    table::listing(app, report, &app.listing().rows(report), None, area, buffer);
+    draw_threads(app, report, &threads, thread_area, buffer);
+}
+
+fn facts(row: &Row, lead: Lead) -> Vec<Line<'static>> {
+    let Some(process) = row.process() else { return Vec::new() };
+    let cgroup = process.who.cgroup.as_deref().map_or(String::new(), |path| format!("  {}", printable(path)));
+    let state = if process.exited { ", exited" } else { "" };
+    let title = Line::from(vec![
+        format!(" {}", columns::COMMAND.cell(row)).bold(),
+        format!("  pid {}{state}", process.who.pid).into(),
+        cgroup.dim(),
+    ]);
+    let loss = row.cost(lead).as_ref().ok().and_then(loss_with_range);
+    let loss =
+        loss.map_or(String::new(), |loss| format!("  {} {loss}", if lead == Lead::Today { "loss" } else { "what-if" }));
+    let figures = [&columns::CPU_TIME, &columns::SYSCALLS, &columns::SWITCHES, &columns::FAULTS]
+        .map(|c| format!("{} {}", c.title, c.cell(row)));
+    let share = |pct: Option<f64>| pct.map_or("-".into(), |pct| format!("{pct:.0}%"));
+    let resident = process.resident_bytes.map_or(String::new(), |size| format!("{} resident; ", bytes(size as f64)));
+    let memory = match (&row.syscalls_per_s, process.working_set) {
+        (Err(why), _) => format!(" No syscalls: {}", printable(why.as_str())).dim(),
+        (_, None) => format!(" {resident}working set unknown, so the range allows for any (w measures it)").dim(),
+        (_, Some(set)) => {
+            let (data, text) = (share(set.data_huge_pct()), share(set.text_huge_pct()));
+            format!(
+                " {resident}working set {}; on huge pages: data {data}, text {text}",
+                bytes(set.referenced_bytes as f64)
+            )
+            .into()
+        }
+    };
+    vec![title, format!(" {}{loss}", figures.join("  ")).into(), memory.into()]
+}
+
+fn draw_threads(app: &App, report: &Report, threads: &[&Row], mut area: Rect, buffer: &mut Buffer) {
+    let columns = vec![&columns::TID, &columns::THREAD, &columns::CPU_TIME, &columns::SWITCHES, &columns::FAULTS];
+    let table = Table::new(columns, report.lead, [], area.width);
+    table.header(None, take_top(&mut area, 1), buffer);
+    if threads.is_empty() {
+        let why = if app.timeline.is_live() && !app.paused {
+            " Threads come in the next interval."
+        } else {
+            " Threads were not read."
+        };
+        Line::from(why).dim().render(area, buffer);
+    }
+    let shown =
+        if threads.len() > area.height.into() { usize::from(area.height).saturating_sub(1) } else { threads.len() };
+    threads[..shown].iter().for_each(|row| table.row(row, take_top(&mut area, 1), buffer));
+    if shown < threads.len() {
+        Line::from(format!(" and {} less busy", threads.len() - shown)).dim().render(area, buffer);
+    }
+}

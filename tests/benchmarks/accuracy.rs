@@ -1,0 +1,133 @@
+//! KPTI's true cost to real programs, beside kptitop's three estimates of it. docs/accuracy.md has
+//! the method. Run with `cargo bench --bench accuracy`; it takes about ten minutes.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use support::guest::Guest;
+use support::{in_repository, json_lines, kptitop, median, number, stdout_of};
+
+const BOOTS_A_SIDE: usize = 3;
+
+/// Each does a fixed amount of work and keeps the one CPU busy.
+const PROGRAMS: [(&str, &str); 8] = [
+    ("dd", "/host/dd if=/dev/zero of=/tmp/dd bs=512 count=40000 status=none"),
+    ("redis", "/host/redis-benchmark -q -t set -n 6000 -c 8"),
+    ("sqlite", "rm -f /tmp/db; /host/sqlite3 /tmp/db </tmp/sql"),
+    ("find", "for i in 1 2 3 4 5 6 7 8; do /host/find /tmp/tree -size +9; done"),
+    ("tar", "for i in 1 2; do /host/tar -cf /tmp/tar -C /tmp tree; done"),
+    ("fork", "i=0; while [ $i -lt 250 ]; do /bin/true; i=$((i+1)); done"),
+    ("pipe", "/host/dd if=/dev/zero bs=256 count=30000 status=none | /host/cat"),
+    ("gzip", "/host/gzip -c /bin/kptitop /bin/busybox"),
+];
+
+const SET_UP: &str = r#"
+for d in $(seq 50); do mkdir -p /tmp/tree/$d; for f in $(seq 100); do echo $f >/tmp/tree/$d/$f; done; done
+(echo 'create table t(a,b);'; for i in $(seq 1000); do echo "insert into t values($i, 'row $i');"; done) >/tmp/sql
+kptitop bench --quick -o profile.json
+/host/redis-server --save '' --bind 127.0.0.1 --hz 1 >/dev/null &
+sleep 1
+now() { cut -d' ' -f1 /proc/uptime; }
+"#;
+
+fn boot(kpti: &str, round: usize, kept: &Path) {
+    let mut script = SET_UP.to_owned();
+    for (name, command) in PROGRAMS {
+        script += &format!(
+            "run() {{ ({command}) >/dev/null; }}\nfor n in 1 2; do a=$(now); run; echo $a $(now) >>{name}.times; done\n"
+        );
+        if kpti == "on" {
+            // The recording is of the whole guest, since Redis's server is not the command's child.
+            script += &format!(
+                "while [ ! -e /tmp/stop ]; do run; done &\nloop=$!\nkptitop record {name}.kpti --duration 4 --budget 5\n"
+            );
+            script += "touch /tmp/stop; wait $loop; rm /tmp/stop\n";
+        }
+    }
+    let mut guest = Guest { cpus: 1, time_limit_s: 900, ..Guest::x86("6.1", &format!("pti={kpti}")) };
+    ["dd", "cat", "redis-server", "redis-benchmark", "sqlite3", "find", "tar", "gzip"]
+        .iter()
+        .for_each(|name| guest.add_program(name));
+    eprintln!("boot {} of {BOOTS_A_SIDE} with pti={kpti}", round + 1);
+    let results = guest.run(&format!("exec >/dev/null\n{script}"));
+    for entry in fs::read_dir(results.0.path()).unwrap().flatten() {
+        fs::copy(entry.path(), kept.join(format!("{kpti}{round}-{}", entry.file_name().display()))).unwrap();
+    }
+}
+
+fn files(kept: &Path, kpti: &str, name: &str) -> Vec<PathBuf> {
+    (0..BOOTS_A_SIDE).map(|round| kept.join(format!("{kpti}{round}-{name}"))).collect()
+}
+
+fn best_time_s(kept: &Path, kpti: &str, program: &str) -> f64 {
+    let lines: String =
+        files(kept, kpti, &format!("{program}.times")).iter().map(|path| fs::read_to_string(path).unwrap()).collect();
+    let time = |line: &str| {
+        line.split_once(' ').map(|(from, to)| to.parse::<f64>().unwrap() - from.parse::<f64>().unwrap()).unwrap()
+    };
+    lines.lines().map(time).fold(f64::MAX, f64::min)
+}
+
+/// The median over the boots of the host's loss and its range, each boot with its own profile.
+fn estimate(kept: &Path, program: &str, profiles: &[PathBuf]) -> [f64; 3] {
+    let recordings = files(kept, "on", &format!("{program}.kpti"));
+    let replay = |(recording, profile)| {
+        json_lines(&stdout_of(kptitop("replay --format json").arg(recording).arg("--profile").arg(profile)))
+    };
+    let boots: Vec<_> = recordings.iter().zip(profiles).map(replay).collect();
+    ["loss_pct", "loss_low_pct", "loss_high_pct"].map(|field| {
+        let mean = |reports: &Vec<serde_json::Value>| {
+            reports.iter().map(|r| number(&r["total"]["kpti"][field])).sum::<f64>() / reports.len() as f64
+        };
+        median(&boots.iter().map(mean).collect::<Vec<_>>())
+    })
+}
+
+/// Joins each `pti=on` profile to the boot before it, as `bench --baseline` does.
+fn paired_profiles(kept: &Path) -> Vec<PathBuf> {
+    let read = |path: &PathBuf| serde_json::from_slice::<serde_json::Value>(&fs::read(path).unwrap()).unwrap();
+    let paired = files(kept, "on", "paired.json");
+    for ((on, off), to) in files(kept, "on", "profile.json").iter().zip(files(kept, "off", "profile.json")).zip(&paired)
+    {
+        let mut profile = read(on);
+        profile["baseline"] = read(&off);
+        fs::write(to, profile.to_string()).unwrap();
+    }
+    paired
+}
+
+fn main() {
+    let kept = in_repository("target/accuracy");
+    // With --again, the model is run afresh on the last run's recordings.
+    if !std::env::args().any(|argument| argument == "--again") {
+        fs::create_dir_all(&kept).unwrap();
+        (0..BOOTS_A_SIDE).for_each(|round| ["off", "on"].into_iter().for_each(|kpti| boot(kpti, round, &kept)));
+    }
+    let profiles =
+        [vec![PathBuf::from("none"); BOOTS_A_SIDE], files(&kept, "on", "profile.json"), paired_profiles(&kept)];
+    println!(
+        "| program | true loss | published | one boot (range) | paired | paired error |\n|---|---|---|---|---|---|"
+    );
+    let (mut errors_pct, mut outside, mut widest) = (Vec::new(), Vec::new(), 0f64);
+    for (name, _) in PROGRAMS {
+        let truth = 100.0 * (1.0 - best_time_s(&kept, "off", name) / best_time_s(&kept, "on", name));
+        let [[published, ..], [one_boot, low, high], [paired, ..]] =
+            [0, 1, 2].map(|at| estimate(&kept, name, &profiles[at]));
+        let error_pct = (truth >= 10.0).then(|| 100.0 * (paired / truth - 1.0));
+        errors_pct.extend(error_pct.map(f64::abs));
+        outside.extend(error_pct.filter(|_| !(low..=high).contains(&truth)).map(|_| name));
+        widest = widest.max(high / low);
+        let error = error_pct.map_or("control".into(), |pct| format!("{pct:+.0}%"));
+        println!(
+            "| {name} | {truth:.1}% | {published:.1}% | {one_boot:.1}% ({low:.1}-{high:.1}) | {paired:.1}% | {error} |"
+        );
+    }
+    let worst = errors_pct.iter().copied().fold(0.0, f64::max);
+    println!(
+        "\nPaired error: median {:.0}%, worst {worst:.0}%. Outside the one-boot range: {outside:?}. Widest range: {widest:.1} times.",
+        median(&errors_pct)
+    );
+}

@@ -1,0 +1,233 @@
+//! Counts against workloads whose true counts are known.
+
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use crate::support::*;
+
+/// The reports of all the intervals in which `work` ran.
+fn watching(options: &str, work: impl FnOnce()) -> Vec<Value> {
+    workload_path();
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("reports");
+    let mut monitor = Running::start(kptitop(&format!("stat 250ms --format json {options} -o")).arg(&file));
+    let lines = || std::fs::read_to_string(&file).unwrap_or_default().lines().count();
+    wait_for("the first report", || (lines() > 0).then_some(()));
+    work();
+    let done = lines();
+    wait_for("the last report", || (lines() > done + 1).then_some(()));
+    monitor.signal(Signal::SIGTERM);
+    assert!(monitor.0.wait().unwrap().success());
+    json_lines(&std::fs::read_to_string(file).unwrap())
+}
+
+fn last_cpu() -> usize {
+    let allowed = nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0)).unwrap();
+    (0..1024).rfind(|cpu| allowed.is_set(*cpu).unwrap_or(false)).unwrap()
+}
+
+#[test]
+fn a_paced_rate_is_right_by_process_syscall_and_cpu() {
+    let _alone = crate::alone();
+    if !has_bpf() {
+        return;
+    }
+    let (cpu, load) = (last_cpu(), Running::start(&mut pinned(last_cpu(), &workload("pace 40 0.002 60"))));
+    let reports = json_lines(&stdout_of(&mut kptitop(&format!("stat 2 1 --format json -p {}", load.pid()))));
+    assert_near(calls_of(&reports, "workload", "getppid") / seconds_in(&reports), 20_000.0, 2.0);
+    let report = &reports[0];
+    let on_its_cpu = list(&report["cpus"]).iter().find(|row| row["cpu"] == cpu).unwrap();
+    assert_near(number(&on_its_cpu["syscalls_per_s"]), number(&report["total"]["syscalls_per_s"]), 0.1);
+    assert!(report["total"]["irqs_per_s"].is_null() && report["probe"]["duty_pct"] == 100.0, "{report}");
+    if cpu > 0 {
+        let elsewhere = json_lines(&stdout_of(&mut kptitop("stat 0.3 1 --format json -C 0")));
+        assert_eq!(calls_of(&elsewhere, "workload", "getppid"), 0.0);
+    }
+}
+
+#[test]
+fn switches_and_faults_of_many_threads_agree_with_the_kernel() {
+    let _alone = crate::alone();
+    if !has_bpf() {
+        return;
+    }
+    let mut kernels = String::new();
+    let reports = watching("--exact", || kernels = stdout_of(&mut workload("threads 50 1")));
+    for (field, count) in ["cswch_per_s", "faults_per_s"].into_iter().zip(kernels.split_whitespace()) {
+        assert_near(count_for(&reports, "workload", |process| number(&process[field])), count.parse().unwrap(), 5.0);
+        let of_host: f64 =
+            reports.iter().map(|report| number(&report["total"][field]) * number(&report["interval_s"])).sum();
+        assert!(of_host >= count.parse().unwrap());
+    }
+}
+
+#[test]
+fn in_a_switch_storm_the_hook_gives_way_and_the_counts_hold() {
+    let _alone = crate::alone();
+    if !has_bpf() {
+        return;
+    }
+    let storm = Running::start(&mut pinned(last_cpu(), &workload("ping-pong 60")));
+    let kernels_switches = || {
+        let tids = std::fs::read_dir(format!("/proc/{}/task", storm.pid()))
+            .unwrap()
+            .map(|task| task.unwrap().file_name().to_str().unwrap().parse().unwrap());
+        tids.flat_map(|tid| {
+            ["voluntary_ctxt_switches", "nonvoluntary_ctxt_switches"].map(|field| status_field(tid, field).unwrap())
+        })
+        .sum::<f64>()
+    };
+    let mut monitor = Running::start(&mut kptitop("stat 1 3 --format json --top 1"));
+    let (_, before) = (monitor.line(), kernels_switches());
+    let (reports, after) = (json_lines(&[monitor.line(), monitor.line()].join("\n")), kernels_switches());
+    assert_near(count_for(&reports, "workload", |process| number(&process["cswch_per_s"])), after - before, 5.0);
+    assert!(number(&reports[1]["probe"]["duty_pct"]) < 50.0 && reports[1]["inexact"]["syscalls_per_s"] == "sampled");
+}
+
+#[test]
+fn short_lived_processes_are_counted_and_rows_add_up() {
+    let _alone = crate::alone();
+    if !has_bpf() {
+        return;
+    }
+    let reports = watching("--exact", || drop(stdout_of(&mut workload("forks 3000 7"))));
+    assert_near(calls_of(&reports, "workload", "getppid"), 21_000.0, 0.1);
+    for report in &reports {
+        let of_rows: f64 = list(&report["processes"]).iter().map(|process| number(&process["syscalls_per_s"])).sum();
+        assert_near(of_rows, number(&report["total"]["syscalls_per_s"]), 0.01);
+    }
+    assert!(calls_of(&reports, "kptitop", "bpf") > 0.0);
+}
+
+#[test]
+fn a_process_that_only_faults_shows_up() {
+    let _alone = crate::alone();
+    let _load = Running::start(&mut workload("only-fault 50000 10"));
+    let reports = json_lines(&stdout_of(&mut kptitop("stat 0.5 3 --format json")));
+    assert_near(
+        count_for(&reports[1..], "workload", |process| number(&process["faults_per_s"])) / seconds_in(&reports[1..]),
+        5000.0,
+        5.0,
+    );
+}
+
+#[test]
+fn odd_syscall_numbers_are_shown_and_a_full_map_counts_its_drops() {
+    let _alone = crate::alone();
+    if !has_bpf() {
+        return;
+    }
+    let reports = watching("--exact", || {
+        ["-1 1", "2147483648 1", "9999 1"]
+            .iter()
+            .for_each(|numbers| drop(stdout_of(&mut workload(&format!("numbers {numbers}")))))
+    });
+    for name in ["syscall_-1", "syscall_-2147483648", "syscall_9999"] {
+        assert_near(calls_of(&reports, "workload", name), 1.0, 1.0);
+    }
+    let mut monitor = Running::start(&mut kptitop("stat 1 2 --format json --exact --top 0"));
+    monitor.line();
+    monitor.signal(Signal::SIGSTOP);
+    stdout_of(&mut workload("numbers 10000 300000"));
+    monitor.signal(Signal::SIGCONT);
+    let flooded = json_lines(&monitor.line()).remove(0);
+    assert!(number(&flooded["probe"]["dropped"]) > 30_000.0);
+    assert_near(number(&flooded["total"]["syscalls_per_s"]) * number(&flooded["interval_s"]), 300_000.0, 5.0);
+}
+
+#[test]
+fn a_hostile_name_stays_text_in_every_format() {
+    let _alone = crate::alone();
+    if !has_bpf() {
+        return;
+    }
+    let name: &std::ffi::OsStr = std::os::unix::ffi::OsStrExt::from_bytes(b"=\x1b[2J\n) \",\xc2\x9b\xff");
+    for (format, shown) in [
+        ("json", r#""=\u001b[2J\n) \",\u009b\\xff""#),
+        ("csv", r#""'=\x1b[2J\n) "",\u{9b}\xff""#),
+        ("text", r"=\x1b[2J\n) "),
+    ] {
+        let output = kptitop(&format!("stat --format {format} --top 3 --"))
+            .arg(workload_path())
+            .arg("named")
+            .arg(name)
+            .arg("5000")
+            .output()
+            .unwrap();
+        let report = String::from_utf8(output.stderr).unwrap();
+        assert!(report.contains(shown) && !report.contains(|c: char| c.is_control() && c != '\n'), "{report}");
+    }
+}
+
+#[test]
+fn a_command_takes_in_its_children_and_orphans_and_nothing_else() {
+    let _alone = crate::alone();
+    if !has_bpf() {
+        return;
+    }
+    let _bystander = Running::start(&mut workload("pace 40 0.002 60"));
+    let script = "\"$0\" forks 20 100; (\"$0\" pace 500 0.3 0.1 &); sleep 0.5";
+    let output =
+        kptitop("stat 100ms --exact --format json -- sh -c").arg(script).arg(workload_path()).output().unwrap();
+    assert_near(calls_of(&json_lines(&text(&output.stderr)), "workload", "getppid"), 2500.0, 0.1);
+}
+
+#[test]
+fn over_budget_it_samples_and_a_stop_makes_no_spike() {
+    let _alone = crate::alone();
+    if !has_bpf() {
+        return;
+    }
+    let _load = Running::start(&mut workload("pace 500 0.001 60"));
+    let mut monitor = Running::start(&mut kptitop("stat 1 4 --format json --top 1"));
+    monitor.line();
+    monitor.signal(Signal::SIGSTOP);
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    monitor.signal(Signal::SIGCONT);
+    let reports = json_lines(&monitor.finish());
+    assert!(number(&reports[0]["interval_s"]) > 1.9 && number(&reports[2]["probe"]["duty_pct"]) < 60.0);
+    reports
+        .chunks(1)
+        .for_each(|report| assert_near(calls_of(report, "workload", "getppid") / seconds_in(report), 500_000.0, 40.0));
+}
+
+#[test]
+fn the_proc_source_counts_reads_and_writes() {
+    let _alone = crate::alone();
+    let _load = Running::start(&mut workload("writes 100 1000000 60"));
+    let reports = json_lines(&stdout_of(&mut kptitop("stat 1 2 --format json --source proc")));
+    assert_near(calls_of(&reports[1..], "workload", "write-family") / seconds_in(&reports[1..]), 10_000.0, 5.0);
+}
+
+#[test]
+fn hardware_counts_agree_with_perf_stat_where_there_is_a_pmu() {
+    let _alone = crate::alone();
+    let has_perf = Command::new("perf").arg("--version").output().is_ok_and(|output| output.status.success());
+    if !can_run("PMU", source_works("pmu") && has_perf, "it needs a PMU, perf and root") {
+        return;
+    }
+    let cpu = last_cpu();
+    let _load = Running::start(&mut pinned(cpu, &workload("only-fault 10 60")));
+    let ours = Running::start(&mut kptitop(&format!("stat 2 1 --format tlbstat --source proc -C {cpu}")));
+    let perfs = stdout_of(
+        Command::new("perf").args(format!("stat -C {cpu} -x, --log-fd 1 -e cycles,instructions sleep 2").split(' ')),
+    );
+    let ours: Vec<f64> = ours
+        .finish()
+        .lines()
+        .nth(1)
+        .unwrap()
+        .split_whitespace()
+        .take(2)
+        .map(|k| 1e3 * k.parse::<f64>().unwrap())
+        .collect();
+    for (event, ours) in ["cycles", "instructions"].into_iter().zip(ours) {
+        let counts = perfs
+            .lines()
+            .filter(|line| line.contains(event))
+            .filter_map(|line| line.split(',').next()?.parse::<f64>().ok());
+        assert_near(ours, counts.sum(), 10.0);
+    }
+}

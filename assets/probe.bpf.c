@@ -62,7 +62,7 @@ struct cpu_state {
 	u64 calls;
 	u64 dropped_calls;
 	u64 dropped_slices;
-	u64 hook_runs;
+	u64 hook_work; // in syscall probes' worth
 	u64 inserts;
 	u64 slice_start_ns;
 	u64 watched_at_start_ns;
@@ -175,7 +175,7 @@ INLINE void close_slice(u64 shortest_ns, u64 switches, u32 event)
 	// A timer can interrupt the exec and exit hooks.
 	if (!control || !state || state->closing)
 		return;
-	state->hook_runs++;
+	state->hook_work++;
 	u64 now = now_ns(), start = state->slice_start_ns;
 	if (now - start < shortest_ns)
 		return;
@@ -187,6 +187,7 @@ INLINE void close_slice(u64 shortest_ns, u64 switches, u32 event)
 	state->watched_at_start_ns = watched;
 	u64 ids = pid_and_tid();
 	if (ids) {
+		state->hook_work += 2;
 		u64 counter[3] = {};
 		read_counter(&fault_counters, CURRENT_CPU, counter, sizeof counter);
 		u64 faults = counter[0] >= state->faults_at_start ? counter[0] - state->faults_at_start : 0;

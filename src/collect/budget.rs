@@ -15,7 +15,7 @@ const WINDOW_AIM: f64 = 0.7;
 /// The most of that aim that attaching and detaching may take.
 const ATTACH_SHARE: f64 = 0.5;
 /// Counting resumes without a break once it would take less than this of the budget.
-const RESUME_BELOW: f64 = 0.85;
+const RESUME_BELOW: f64 = 0.9;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Policy {
@@ -87,6 +87,11 @@ impl Governor {
 
     pub fn is_unbroken(&self) -> bool {
         self.state == State::Unbroken
+    }
+
+    /// Whether the probes are spending more than they may.
+    pub fn is_short(&self) -> bool {
+        self.policy != Policy::NeverDetach && (!self.is_unbroken() || self.credit_s < 0.6 * self.most_credit_s())
     }
 
     pub fn is_parked(&self) -> bool {
@@ -166,8 +171,12 @@ impl Governor {
         State::Waiting { until: now + Duration::from_secs_f64(gap_s) }
     }
 
-    /// Called between intervals, with the share of a CPU that counting without a break would take.
-    pub fn reconsider(&mut self, unbroken_share: f64) {
+    /// Called between intervals, with the share of a CPU that the probe would have taken over the
+    /// last one: counting without a break, and with what it needs inside windows.
+    pub fn reconsider(&mut self, unbroken_share: f64, windowed_share: f64) {
+        // The interval's mean is a better guide to a bursty load than the last few windows are.
+        self.recent_watched_s = self.recent_watched_s.clamp(SHORTEST_WINDOW_S, SHORTEST_PERIOD_S);
+        self.recent_spent_s = self.recent_watched_s * windowed_share.min(0.8);
         let in_windows = matches!(self.state, State::Waiting { .. } | State::Window { .. });
         if in_windows
             && self.credit_s > -self.most_credit_s()
@@ -199,7 +208,8 @@ mod tests {
             let windowed_s = (0..50).map(|i| load(from_s + span_s * f64::from(i) / 50.0)).sum::<f64>() * span_s / 50.0;
             governor.step(next, Spending { windowed_s, standing_s: 0.0 });
             if next.as_secs() > now.as_secs() {
-                governor.reconsider((0..100).map(|i| load(from_s - f64::from(i) / 100.0)).sum::<f64>() / 100.0);
+                let mean_load = (0..100).map(|i| load(from_s - f64::from(i) / 100.0)).sum::<f64>() / 100.0;
+                governor.reconsider(mean_load, mean_load);
             }
             if governor.wants_attached() != was_attached {
                 governor.charge_switch_over(attach_s / 2.0);

@@ -23,7 +23,6 @@ use crate::host::Root;
 use crate::model::host::Host;
 use crate::model::sample::{CpuSample, Gap, Sample, Source, WorkingSet};
 use crate::model::status::Problem;
-use crate::model::value::Quality;
 use crate::sys::process::{monotonic_time, unix_ms_now};
 
 const PARKED: &str = "counting syscalls went over budget, and this host has isolated or nohz_full CPUs, which each \
@@ -136,13 +135,15 @@ impl Collector {
 
     /// When `step` next needs calling, by the monotonic clock.
     pub fn next_step(&self) -> Option<Duration> {
-        self.probe.as_ref().ok().map(Probe::next_step)
+        let ration_ends = self.software.as_ref().ok().and_then(|software| software.stop_at);
+        self.probe.as_ref().ok().map(Probe::next_step).into_iter().chain(ration_ends).min()
     }
 
     pub fn step(&mut self) {
+        self.software.iter_mut().for_each(SoftwareEvents::step);
         if let Ok(probe) = &mut self.probe {
             probe.step();
-            if self.processes.poller.is_none() && probe.switch_hook_windowed() {
+            if self.processes.poller.is_none() && probe.hook_is_shed() {
                 self.match_poller_to_probe();
             }
         }
@@ -162,8 +163,8 @@ impl Collector {
         let probe = self.probe.as_mut().ok();
         let with_io_calls = probe.as_ref().is_none_or(|probe| probe.is_parked());
         let hooks = probe.filter(|probe| probe.has_hooks());
-        let hooks_suffice = hooks.as_ref().is_some_and(|probe| !probe.switch_hook_windowed())
-            && self.software.is_ok()
+        let hooks_suffice = hooks.as_ref().is_some_and(|probe| !probe.hook_is_shed())
+            && self.software.as_ref().is_ok_and(|software| !software.is_rationed())
             && self.host.quiet_cpus.is_empty();
         let wanted = (!hooks_suffice).then_some(with_io_calls);
         if wanted != self.processes.poller.as_ref().map(Poller::with_io_calls) {
@@ -190,18 +191,15 @@ impl Collector {
         let mut sample = Sample { end_unix_ms: unix_ms_now(), elapsed_ns, ..Sample::default() };
         let was_online = self.cpu_times.online();
         let stolen_ns = self.fill_cpu_times(&mut sample);
-        let reopened = self.software.as_mut().is_ok_and(|software| software.fill(&mut sample.cpus));
-        let mut watch = self.probe.as_mut().ok().map(|probe| probe.take_watch(&sample.cpus));
+        let counted = self.software.as_mut().ok().map(|software| software.fill(&mut sample, self.settings.budget));
+        sample.probe.overhead_ns = counted.as_ref().map_or(0, |counted| counted.cost_ns);
+        let mut watch = self.probe.as_mut().ok().map(|probe| probe.take_watch(&sample.probe, elapsed_ns));
         self.pmu.fill(&mut sample.cpus);
-        sample.processes = self.processes.rows(watch.as_mut(), &sample.cpus, elapsed_ns);
+        sample.processes = self.processes.rows(watch.as_mut(), &sample);
         self.fill_interrupts(&mut sample);
         let counts_calls = !self.processes.poller.as_ref().is_some_and(Poller::with_io_calls);
         if let Some(watch) = watch {
             sample.probe = watch.sample;
-            sample.probe.quality = if watch.unbroken { Quality::Exact } else { Quality::Sampled };
-            if watch.unbroken {
-                sample.probe.watched_ns = elapsed_ns;
-            }
             if counts_calls {
                 total_by_cpu(&mut sample, &stolen_ns);
             } else {
@@ -210,7 +208,7 @@ impl Collector {
             }
         }
         self.note_gaps(&mut sample);
-        if reopened || was_online != self.cpu_times.online() {
+        if counted.is_some_and(|counted| counted.reopened) || was_online != self.cpu_times.online() {
             self.follow_cpus();
         }
         if let Ok(probe) = &mut self.probe {
@@ -241,13 +239,11 @@ impl Collector {
         }
         let moved = |now: Option<u64>, then: Option<u64>| now?.checked_sub(then?);
         if let Ok(now) = now {
-            sample.host_switches = moved(now.switches, self.cpu_times.switches).filter(|_| self.software.is_err());
+            sample.host_switches = moved(now.switches, self.cpu_times.switches);
             self.cpu_times = now;
         }
-        if self.software.is_err() {
-            let faults = cpu_time::host_faults();
-            sample.host_faults = moved(faults, std::mem::replace(&mut self.host_faults, faults));
-        }
+        let faults = cpu_time::host_faults();
+        sample.host_faults = moved(faults, std::mem::replace(&mut self.host_faults, faults));
         stolen_ns
     }
 

@@ -12,6 +12,7 @@ mod perf_group;
 pub mod pid_files;
 mod pmu;
 mod probe;
+mod probe_cost;
 mod processes;
 mod software;
 mod survey;

@@ -80,6 +80,7 @@ pub struct GroupReader<G> {
     group: G,
     last: Counts,
     last_read: Instant,
+    stopped_at: Option<Instant>,
 }
 
 impl<G: OpenGroup> GroupReader<G> {
@@ -93,13 +94,14 @@ impl<G: OpenGroup> GroupReader<G> {
             builder
         };
         let mut group = kernel.open(&events.iter().enumerate().map(builder).collect::<Vec<_>>())?;
-        Ok(Self { last: group.read()?, last_read: Instant::now(), group })
+        Ok(Self { last: group.read()?, last_read: Instant::now(), stopped_at: None, group })
     }
 
     /// What was counted since the last call. `None` means that the group is lost for good and must
     /// be opened again, as after its CPU went offline: its clock stops, or it falls apart.
     pub fn advance(&mut self) -> Option<Counts> {
-        let waited_ns = self.last_read.elapsed().as_nanos() as u64;
+        let waited_ns =
+            self.stopped_at.unwrap_or_else(Instant::now).saturating_duration_since(self.last_read).as_nanos() as u64;
         let now = self.group.read().ok().filter(|now| now.values.len() == self.last.values.len())?;
         let moved = Counts {
             values: now.values.iter().zip(&self.last.values).map(|(now, then)| now.saturating_sub(*then)).collect(),
@@ -112,6 +114,12 @@ impl<G: OpenGroup> GroupReader<G> {
 }
 
 impl GroupReader<LinuxGroup> {
+    /// If this fails the group is lost, which `advance` finds out.
+    pub fn set_counting(&mut self, counting: bool) {
+        let _ = if counting { self.group.leader.enable_group() } else { self.group.leader.disable_group() };
+        self.stopped_at = (!counting).then(Instant::now);
+    }
+
     pub fn leader_fd(&self) -> RawFd {
         self.group.leader.as_raw_fd()
     }

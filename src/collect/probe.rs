@@ -1,25 +1,23 @@
-//! Runs a tap within its budget, and measures what it costs on this host.
+//! Runs a tap within its budget.
 
-use std::collections::VecDeque;
 use std::os::fd::RawFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::budget::{Governor, Policy, Spending};
 use super::ledger::Ledger;
+use super::probe_cost::ProbeCost;
 use super::tap::{Activity, Tap};
-use crate::model::profile::median;
 use crate::model::sample::{CpuSample, ProbeSample, Source};
 use crate::model::status::Problem;
-use crate::sys::entries::null_syscall;
+use crate::model::value::Quality;
 use crate::sys::process::{monotonic_time, thread_cpu_time};
 
-/// The cost of a scheduler hook, and of a software perf event, in syscall probes. docs/overhead.md.
-const HOOK_COST: f64 = 1.5;
-const SOFTWARE_EVENT_COST: f64 = 0.2;
-/// Past this part of the budget, the switch hook joins the windows; below the second it leaves them.
-const WINDOW_HOOK_ABOVE: f64 = 0.35;
-const FREE_HOOK_BELOW: f64 = 0.2;
-const REMEASURE_EVERY: Duration = Duration::from_millis(700);
+/// The switch hook costs about this many syscall probes, measured on a pipe ping-pong.
+const SWITCH_HOOK_COST: f64 = 3.0;
+/// When credit is short, a switch hook that takes over the first part of the budget is shed. It
+/// comes back when it would take under the second.
+const SHED_HOOK_ABOVE: f64 = 0.3;
+const RESTORE_HOOK_BELOW: f64 = 0.2;
 
 /// What the probe saw in one interval.
 pub struct Watch {
@@ -27,8 +25,9 @@ pub struct Watch {
     pub sample: ProbeSample,
     pub unbroken: bool,
     pub call_cost_ns: f64,
-    /// What a switch costs inside a window and not outside one.
-    pub switch_cost_ns: f64,
+    pub null_syscall_ns: f64,
+    /// What a switch costs inside a window and not outside one, in syscall probes.
+    pub switch_cost: f64,
 }
 
 pub struct Probe {
@@ -36,40 +35,35 @@ pub struct Probe {
     source: Source,
     budget: f64,
     governor: Governor,
+    cost: ProbeCost,
     ledger: Ledger,
     /// Since when it has been attached, or since the interval began if that is later.
     attached: Option<Duration>,
     watched: Duration,
     unbroken: bool,
-    switch_hook_windowed: bool,
+    /// A shed hook is on only inside windows, where it tells who was watched for how long.
+    hook_shed: bool,
     activity: Vec<Activity>,
     spent_by_cpu_s: Vec<f64>,
     spent_attaching_s: f64,
-    /// The latest timings of a null syscall: alone, and what the probe adds.
-    timings_ns: VecDeque<(f64, f64)>,
-    timed_at: Duration,
-    call_cost_ns: f64,
 }
 
 impl Probe {
     pub fn start(tap: Box<dyn Tap>, source: Source, budget: f64, policy: Policy) -> Result<Self, Problem> {
-        let now = monotonic_time();
         let mut probe = Self {
             tap,
             source,
             budget,
-            governor: Governor::new(budget, policy, now, fastrand::Rng::new()),
+            governor: Governor::new(budget, policy, monotonic_time(), fastrand::Rng::new()),
+            cost: ProbeCost::default(),
             ledger: Ledger::default(),
             attached: None,
             watched: Duration::ZERO,
             unbroken: true,
-            switch_hook_windowed: false,
+            hook_shed: false,
             activity: Vec::new(),
             spent_by_cpu_s: Vec::new(),
             spent_attaching_s: 0.0,
-            timings_ns: VecDeque::new(),
-            timed_at: Duration::ZERO,
-            call_cost_ns: 0.0,
         };
         probe.attach()?;
         Ok(probe)
@@ -83,8 +77,8 @@ impl Probe {
         self.governor.is_parked()
     }
 
-    pub fn switch_hook_windowed(&self) -> bool {
-        self.switch_hook_windowed
+    pub fn hook_is_shed(&self) -> bool {
+        self.hook_shed
     }
 
     pub fn next_step(&self) -> Duration {
@@ -112,13 +106,14 @@ impl Probe {
     pub fn step(&mut self) {
         let activity = self.tap.activity(&mut self.ledger);
         self.spent_by_cpu_s.resize(activity.len(), 0.0);
+        let hook_is_windowed = self.hook_shed && self.attached.is_some() && !self.governor.is_unbroken();
         let mut dearest = Spending::default();
         for ((now, then), spent_s) in activity.iter().zip(&self.activity).zip(&mut self.spent_by_cpu_s) {
-            let calls_s = now.calls.saturating_sub(then.calls) as f64 * self.call_cost_ns / 1e9;
-            let hooks_s = now.hook_runs.saturating_sub(then.hook_runs) as f64 * HOOK_COST * self.call_cost_ns / 1e9;
+            let calls_s = now.calls.saturating_sub(then.calls) as f64 * self.cost.call_ns / 1e9;
+            let hooks_s = now.hook_work.saturating_sub(then.hook_work) as f64 * self.cost.call_ns / 1e9;
             *spent_s += calls_s + hooks_s;
             if calls_s + hooks_s > dearest.windowed_s + dearest.standing_s {
-                dearest = match self.switch_hook_windowed && self.attached.is_some() {
+                dearest = match hook_is_windowed {
                     true => Spending { windowed_s: calls_s + hooks_s, standing_s: 0.0 },
                     false => Spending { windowed_s: calls_s, standing_s: hooks_s },
                 };
@@ -126,51 +121,36 @@ impl Probe {
         }
         self.activity = activity;
         self.governor.step(monotonic_time(), dearest);
-        let hook_is_dear = self.governor.standing_part_of_budget() > WINDOW_HOOK_ABOVE;
-        if self.has_hooks() && hook_is_dear && !self.governor.is_unbroken() {
-            self.window_switch_hook(true);
-        }
+        self.hook_shed |=
+            self.has_hooks() && self.governor.is_short() && self.governor.standing_part_of_budget() > SHED_HOOK_ABOVE;
         self.obey_governor();
     }
 
-    fn window_switch_hook(&mut self, windowed: bool) {
-        if std::mem::replace(&mut self.switch_hook_windowed, windowed) != windowed {
-            self.tap.window_switch_hook(windowed);
-        }
-    }
-
     fn obey_governor(&mut self) {
-        match (self.governor.wants_attached(), self.attached) {
+        let (wants_attached, start) = (self.governor.wants_attached(), thread_cpu_time());
+        let wants_hook = !self.hook_shed || (wants_attached && !self.governor.is_unbroken());
+        if let Some(since) = self.attached.take_if(|_| !wants_attached) {
+            self.watched += monotonic_time().saturating_sub(since);
+            self.unbroken = false;
+            self.tap.detach(&mut self.ledger);
+            self.tap.hook_switches(wants_hook);
+            return self.charge_since(start);
+        }
+        self.tap.hook_switches(wants_hook);
+        if wants_attached && self.attached.is_none() {
             // A window that fails to open is a window missed; the figures are scaled from the others.
-            (true, None) => drop(self.attach()),
-            (false, Some(since)) => {
-                self.watched += monotonic_time().saturating_sub(since);
-                (self.attached, self.unbroken) = (None, false);
-                let start = thread_cpu_time();
-                self.tap.detach(&mut self.ledger);
-                self.charge_since(start);
-            }
-            _ => {}
+            let _ = self.attach();
+            self.charge_since(start);
         }
     }
 
     fn attach(&mut self) -> Result<(), Problem> {
-        let alone_ns =
-            (self.timings_ns.is_empty() || monotonic_time() > self.timed_at + REMEASURE_EVERY).then(time_null_syscall);
-        let start = thread_cpu_time();
+        let alone_ns = self.cost.begin();
         self.tap.attach()?;
         let now = monotonic_time();
         self.attached = Some(now);
-        self.charge_since(start);
         self.governor.attached_at(now);
-        if let Some(alone_ns) = alone_ns {
-            self.timings_ns.truncate(14);
-            self.timings_ns.push_front((alone_ns, time_null_syscall() - alone_ns));
-            // However noisy the timing, no probe is free.
-            self.call_cost_ns =
-                median(self.timings_ns.iter().map(|t| t.1).collect()).unwrap_or(0.0).max(0.05 * alone_ns).max(30.0);
-            self.timed_at = now;
-        }
+        alone_ns.into_iter().for_each(|alone_ns| self.cost.finish(alone_ns));
         Ok(())
     }
 
@@ -180,62 +160,46 @@ impl Probe {
         self.governor.charge_switch_over(cost_s);
     }
 
-    /// Ends the interval. `cpus` holds its switches and faults, which cost a little to count.
-    pub fn take_watch(&mut self, cpus: &[CpuSample]) -> Watch {
+    /// Ends the interval. `so_far` has what kptitop's other probes cost in it.
+    pub fn take_watch(&mut self, so_far: &ProbeSample, elapsed_ns: u64) -> Watch {
         self.step();
         self.tap.drain(&mut self.ledger);
         let now = monotonic_time();
         if let Some(since) = &mut self.attached {
             self.watched += now.saturating_sub(std::mem::replace(since, now));
         }
-        let events = cpus.iter().map(|cpu| cpu.switches.unwrap_or(0) + cpu.faults.unwrap_or(0)).max().unwrap_or(0);
-        let events_s = events as f64 * SOFTWARE_EVENT_COST * self.call_cost_ns / 1e9;
-        self.governor.charge_standing(events_s);
-        let probes_s = self.spent_by_cpu_s.drain(..).fold(0.0, f64::max);
-        let ledger = std::mem::take(&mut self.ledger);
+        self.governor.charge_standing(so_far.overhead_ns as f64 / 1e9);
+        let spent_s = self.spent_by_cpu_s.drain(..).fold(0.0, f64::max) + std::mem::take(&mut self.spent_attaching_s);
+        let (ledger, watched) = (std::mem::take(&mut self.ledger), std::mem::take(&mut self.watched));
         Watch {
             sample: ProbeSample {
                 source: self.source,
-                watched_ns: std::mem::take(&mut self.watched).as_nanos() as u64,
-                overhead_ns: ((probes_s + events_s + std::mem::take(&mut self.spent_attaching_s)) * 1e9) as u64,
+                watched_ns: if self.unbroken { elapsed_ns } else { watched.as_nanos() as u64 },
+                overhead_ns: so_far.overhead_ns + (spent_s * 1e9) as u64,
                 dropped: ledger.dropped,
-                call_cost_ns: Some(self.call_cost_ns as u32),
-                null_syscall_ns: median(self.timings_ns.iter().map(|t| t.0).collect()).map(|ns| ns as u32),
-                ..ProbeSample::default()
+                quality: if self.unbroken { Quality::Exact } else { Quality::Sampled },
+                event_quality: so_far.event_quality,
+                call_cost_ns: Some(self.cost.call_ns as u32),
+                null_syscall_ns: Some(self.cost.null_syscall_ns as u32),
             },
             ledger,
-            unbroken: std::mem::replace(&mut self.unbroken, self.attached.is_some()),
-            call_cost_ns: self.call_cost_ns,
-            switch_cost_ns: if self.switch_hook_windowed { HOOK_COST * self.call_cost_ns } else { 0.0 },
+            unbroken: self.unbroken,
+            call_cost_ns: self.cost.call_ns,
+            null_syscall_ns: self.cost.null_syscall_ns,
+            switch_cost: if self.hook_shed && !self.unbroken { SWITCH_HOOK_COST } else { 0.0 },
         }
     }
 
-    /// Goes back to counting without a break if the finished interval's rates would fit the budget.
+    /// Plans the next interval on the finished one's rates.
     pub fn reconsider(&mut self, cpus: &[CpuSample], elapsed_ns: u64) {
-        let share = |events: Option<u64>| events.unwrap_or(0) as f64 * self.call_cost_ns / elapsed_ns.max(1) as f64;
-        let hook_share =
-            |cpu: &CpuSample| if self.switch_hook_windowed { HOOK_COST * share(cpu.switches) } else { 0.0 };
-        let hook_fits = cpus.iter().all(|cpu| hook_share(cpu) < FREE_HOOK_BELOW * self.budget);
-        let unbroken_share = cpus.iter().map(|cpu| share(cpu.syscalls) + hook_share(cpu)).fold(0.0, f64::max);
-        self.governor.reconsider(unbroken_share);
-        if hook_fits || self.governor.is_unbroken() {
-            self.window_switch_hook(false);
-        }
+        let dearest_share = |probes: fn(&CpuSample) -> f64| {
+            cpus.iter().map(probes).fold(0.0, f64::max) * self.cost.call_ns / elapsed_ns.max(1) as f64
+        };
+        let calls_share = dearest_share(|cpu| cpu.syscalls.unwrap_or(0) as f64);
+        let hook_share = dearest_share(|cpu| SWITCH_HOOK_COST * cpu.switches.unwrap_or(0) as f64);
+        self.hook_shed &= hook_share >= RESTORE_HOOK_BELOW * self.budget;
+        self.governor.reconsider(calls_share, calls_share + if self.hook_shed { hook_share } else { 0.0 });
         self.obey_governor();
         self.unbroken = self.attached.is_some();
     }
-}
-
-/// The median of a few short batches, about 0.2 ms in all.
-fn time_null_syscall() -> f64 {
-    let batch_ns = |calls: u32| {
-        let start = Instant::now();
-        (0..calls).for_each(|_| null_syscall());
-        start.elapsed().as_nanos() as f64 / f64::from(calls)
-    };
-    batch_ns(8);
-    // A whole number of the perf source's sampling periods, so that each batch pays for its samples.
-    let period = super::tracepoint::SAMPLE_PERIOD as u32;
-    let (calls, batches) = if batch_ns(8) > 2000.0 { (period, 3) } else { (3 * period, 7) };
-    median((0..batches).map(|_| batch_ns(calls)).collect()).unwrap_or(0.0)
 }

@@ -9,7 +9,8 @@ use crate::model::status::Problem;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Activity {
     pub calls: u64,
-    pub hook_runs: u64,
+    /// What the scheduler hooks have cost, in syscall probes.
+    pub hook_work: u64,
 }
 
 pub trait Tap {
@@ -33,6 +34,6 @@ pub trait Tap {
     /// Says whether what the hooks count from now on is whole, or only a guide to /proc's figures.
     fn trust_hooks(&mut self, _trusted: bool) {}
 
-    /// Has the switch hook come and go with the syscall probe, or stay on.
-    fn window_switch_hook(&mut self, _windowed: bool) {}
+    /// Attaches or detaches the hook on context switches, the dearest of them.
+    fn hook_switches(&mut self, _hooked: bool) {}
 }

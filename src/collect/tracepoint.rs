@@ -162,7 +162,7 @@ impl Tap for PerfTap {
     fn activity(&mut self, ledger: &mut Ledger) -> Vec<Activity> {
         let activity = |tap: &mut CpuTap| {
             tap.read(ledger);
-            Activity { calls: tap.closed_calls + tap.open_calls, hook_runs: 0 }
+            Activity { calls: tap.closed_calls + tap.open_calls, hook_work: 0 }
         };
         self.cpus.values_mut().map(activity).collect()
     }

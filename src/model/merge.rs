@@ -28,9 +28,11 @@ impl Merger {
     pub fn add(&mut self, sample: Sample) {
         let merged = &mut self.merged;
         merged.end_unix_ms = sample.end_unix_ms;
+        let is_first = merged.elapsed_ns == 0;
+        let in_every_sample = |sum: Option<u64>, more| if is_first { more } else { add_if_both(sum, more) };
+        merged.host_switches = in_every_sample(merged.host_switches, sample.host_switches);
+        merged.host_faults = in_every_sample(merged.host_faults, sample.host_faults);
         merged.elapsed_ns = merged.elapsed_ns.saturating_add(sample.elapsed_ns);
-        merged.host_switches = add_counts(merged.host_switches, sample.host_switches);
-        merged.host_faults = add_counts(merged.host_faults, sample.host_faults);
         merged.gaps.extend(sample.gaps);
         merged.scope = sample.scope;
         let earlier = std::mem::replace(&mut merged.probe, sample.probe);
@@ -38,6 +40,7 @@ impl Merger {
         merged.probe.overhead_ns = merged.probe.overhead_ns.saturating_add(earlier.overhead_ns);
         merged.probe.dropped = merged.probe.dropped.saturating_add(earlier.dropped);
         merged.probe.quality = merged.probe.quality.max(earlier.quality);
+        merged.probe.event_quality = merged.probe.event_quality.max(earlier.event_quality);
         for cpu in sample.cpus {
             match merged.cpus.binary_search_by_key(&cpu.cpu, |known| known.cpu) {
                 Ok(at) => add_cpu(&mut merged.cpus[at], cpu),
@@ -66,14 +69,17 @@ impl Merger {
     }
 }
 
+fn add_if_both(a: Option<u64>, b: Option<u64>) -> Option<u64> {
+    Some(a?.saturating_add(b?))
+}
+
 fn add_cpu(sum: &mut CpuSample, more: CpuSample) {
-    let both = |a: Option<u64>, b: Option<u64>| Some(a?.saturating_add(b?));
-    sum.busy_ns = both(sum.busy_ns, more.busy_ns);
+    sum.busy_ns = add_if_both(sum.busy_ns, more.busy_ns);
     sum.user_ns = sum.user_ns.saturating_add(more.user_ns);
-    sum.syscalls = both(sum.syscalls, more.syscalls);
-    sum.switches = both(sum.switches, more.switches);
-    sum.faults = both(sum.faults, more.faults);
-    sum.interrupts = both(sum.interrupts, more.interrupts);
+    sum.syscalls = add_if_both(sum.syscalls, more.syscalls);
+    sum.switches = add_if_both(sum.switches, more.switches);
+    sum.faults = add_if_both(sum.faults, more.faults);
+    sum.interrupts = add_if_both(sum.interrupts, more.interrupts);
     for reading in more.counters {
         match sum.counters.iter_mut().find(|known| known.group == reading.group) {
             Some(known) => known.add(&reading),

@@ -16,7 +16,7 @@ pub struct Sample {
     pub processes: Vec<ProcessSample>,
     /// The threads of the one process that the screen has opened.
     pub threads: Vec<ThreadSample>,
-    /// The host's totals from /proc, for when there is no count per CPU.
+    /// The host's totals from /proc, for when there is no exact count per CPU.
     pub host_switches: Option<u64>,
     pub host_faults: Option<u64>,
     pub probe: ProbeSample,
@@ -233,6 +233,8 @@ pub struct ProbeSample {
     pub dropped: u64,
     /// The quality of each CPU's syscall count.
     pub quality: Quality,
+    /// The same for its switches and faults.
+    pub event_quality: Quality,
     /// What the probe adds to one call, and an unwatched null syscall, both timed on this host.
     pub call_cost_ns: Option<u32>,
     pub null_syscall_ns: Option<u32>,

@@ -94,7 +94,7 @@ pub fn encode(sample: &Sample) -> Result<Vec<u8>> {
     put(host, sample.gaps.iter().map(|(gap, why)| (code(&GAPS, gap), &**why)).collect::<Vec<_>>())?;
     put(host, (sample.end_unix_ms, sample.elapsed_ns, sample.host_switches, sample.host_faults))?;
     put(host, (code(&SOURCES, &probe.source), code(&QUALITIES, &probe.quality), probe.watched_ns, probe.overhead_ns))?;
-    put(host, (probe.dropped, probe.call_cost_ns, probe.null_syscall_ns))?;
+    put(host, (code(&QUALITIES, &probe.event_quality), probe.dropped, probe.call_cost_ns, probe.null_syscall_ns))?;
     put_len(host, sample.cpus.len(), MOST_CPUS)?;
     for cpu in &sample.cpus {
         put(host, (cpu.cpu, cpu.busy_ns, cpu.user_ns, cpu.syscalls, cpu.switches, cpu.faults, cpu.interrupts))?;
@@ -151,8 +151,9 @@ pub fn decode_sample(bytes: &[u8]) -> Result<Sample> {
     })?;
     let (end_unix_ms, elapsed_ns, host_switches, host_faults) = take(host)?;
     let (source, quality, watched_ns, overhead_ns) = take(host)?;
-    let (dropped, call_cost_ns, null_syscall_ns) = take(host)?;
+    let (event_quality, dropped, call_cost_ns, null_syscall_ns) = take(host)?;
     let (source, quality) = (decode(&SOURCES, source)?, decode(&QUALITIES, quality)?);
+    let event_quality = decode(&QUALITIES, event_quality)?;
     let cpus = take_list(host, MOST_CPUS, take_cpu)?;
     let threads = take_list(host, MOST_TASKS, |host| {
         let (pid, tid, name, cpu_ns, switches, faults) = take(host)?;
@@ -169,7 +170,16 @@ pub fn decode_sample(bytes: &[u8]) -> Result<Sample> {
         threads,
         host_switches,
         host_faults,
-        probe: ProbeSample { source, quality, watched_ns, overhead_ns, dropped, call_cost_ns, null_syscall_ns },
+        probe: ProbeSample {
+            source,
+            quality,
+            event_quality,
+            watched_ns,
+            overhead_ns,
+            dropped,
+            call_cost_ns,
+            null_syscall_ns,
+        },
         gaps: gaps.into_iter().collect(),
         scope: Scope { cpus: Some(cpu_list).filter(|_| has_cpu_list), processes },
     })

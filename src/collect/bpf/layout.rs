@@ -41,7 +41,7 @@ pub struct CpuState {
     pub calls: u64,
     pub dropped_calls: u64,
     pub dropped_slices: u64,
-    pub hook_runs: u64,
+    pub hook_work: u64,
     pub inserts: u64,
     pub slice: [u64; 4],
 }

@@ -33,7 +33,6 @@ pub struct BpfTap {
     syscall_link: Option<OwnedFd>,
     switch_link: Option<OwnedFd>,
     _standing_links: [OwnedFd; 4],
-    switch_hook_windowed: bool,
     hooks_trusted: bool,
     /// Each CPU's state when the entries were last drained.
     drained: Vec<CpuState>,
@@ -62,7 +61,6 @@ impl BpfTap {
                 attach(c"task_newtask", &programs.on_fork)?,
             ],
             syscall_link: None,
-            switch_hook_windowed: false,
             hooks_trusted: true,
             drained: vec![CpuState::zeroed(); cpus.len()],
             maps,
@@ -79,14 +77,6 @@ impl BpfTap {
             self.control.window_clock = flipped & !1 | u64::from(running);
             // Updating an array that exists can't fail.
             let _ = self.maps.controls.set(&0, &self.control);
-        }
-    }
-
-    fn sync_switch_hook(&mut self, in_window: bool) {
-        if self.switch_hook_windowed && !in_window {
-            self.switch_link = None;
-        } else if self.switch_link.is_none() {
-            self.switch_link = attach_raw_tracepoint(c"sched_switch", &self.programs.on_switch).ok();
         }
     }
 
@@ -136,7 +126,6 @@ impl BpfTap {
 
 impl Tap for BpfTap {
     fn attach(&mut self) -> Result<(), Problem> {
-        self.sync_switch_hook(true);
         self.syscall_link = Some(attach_raw_tracepoint(c"sys_enter", &self.programs.on_syscall).map_err(refused)?);
         self.run_window_clock(true);
         Ok(())
@@ -145,7 +134,6 @@ impl Tap for BpfTap {
     fn detach(&mut self, _: &mut Ledger) {
         self.run_window_clock(false);
         self.syscall_link = None;
-        self.sync_switch_hook(false);
     }
 
     fn activity(&mut self, ledger: &mut Ledger) -> Vec<Activity> {
@@ -155,7 +143,7 @@ impl Tap for BpfTap {
         if inserts > u64::from(load::entry_capacity(self.cpus.len()) / 4) {
             self.drain(ledger);
         }
-        states.iter().map(|state| Activity { calls: state.calls, hook_runs: state.hook_runs }).collect()
+        states.iter().map(|state| Activity { calls: state.calls, hook_work: state.hook_work }).collect()
     }
 
     fn drain(&mut self, ledger: &mut Ledger) {
@@ -194,8 +182,8 @@ impl Tap for BpfTap {
         self.hooks_trusted = trusted;
     }
 
-    fn window_switch_hook(&mut self, windowed: bool) {
-        self.switch_hook_windowed = windowed;
-        self.sync_switch_hook(self.syscall_link.is_some());
+    fn hook_switches(&mut self, hooked: bool) {
+        let attach = || attach_raw_tracepoint(c"sched_switch", &self.programs.on_switch).ok();
+        self.switch_link = if hooked { self.switch_link.take().or_else(attach) } else { None };
     }
 }

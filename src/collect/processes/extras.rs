@@ -25,7 +25,7 @@ impl Extras {
             process.working_set = self.working_sets.get(&process.who.pid).copied();
             if process.exited {
                 self.working_sets.remove(&process.who.pid);
-            } else if process.cpu_ns > Some(1_000_000) {
+            } else if process.cpu_ns > Some(100_000) {
                 running.push(process);
             }
         }

@@ -15,14 +15,14 @@ use super::pid_files::PidView;
 use super::probe::Watch;
 use super::tracepoint::SAMPLE_PERIOD;
 use crate::model::sample::{
-    CpuSample, CpuShare, Identity, LiveDetail, ProcessSample, Source, SyscallCount, combine_calls,
+    CpuShare, Identity, LiveDetail, ProcessSample, Sample, Source, SyscallCount, combine_calls,
 };
 use crate::model::syscall::SyscallId;
 use crate::model::value::Quality;
 use extras::Extras;
 use identities::Identities;
 use polling::Polled;
-use scaling::{Exposure, Scaler};
+use scaling::{Costs, Exposure, Scaler};
 
 pub struct Processes {
     view: PidView,
@@ -52,9 +52,8 @@ impl Processes {
         }
     }
 
-    pub fn rows(&mut self, watch: Option<&mut Watch>, cpus: &[CpuSample], elapsed_ns: u64) -> Vec<ProcessSample> {
+    pub fn rows(&mut self, mut watch: Option<&mut Watch>, sample: &Sample) -> Vec<ProcessSample> {
         let now = Instant::now();
-        let mut watch = watch;
         let tallies = watch.as_mut().map(|watch| std::mem::take(&mut watch.ledger.tallies)).unwrap_or_default();
         let hooked = watch.as_ref().is_some_and(|watch| watch.sample.source == Source::Bpf);
         let mut polled = self.poller.as_mut().map(Poller::poll);
@@ -67,10 +66,10 @@ impl Processes {
             drafts.push(self.draft(unseen, false, polled.as_mut(), now));
         }
         if hooked {
-            share_out_remainder(&mut drafts, cpus);
+            share_out_remainder(&mut drafts, sample);
         }
         if let Some(watch) = watch.filter(|_| !self.poller.as_ref().is_some_and(Poller::with_io_calls)) {
-            self.count_calls(&mut drafts, watch, elapsed_ns);
+            self.count_calls(&mut drafts, watch, sample.elapsed_ns);
         }
         let exited = || drafts.iter().filter(|draft| draft.process.exited).map(|draft| draft.process.who.pid);
         self.identities.forget(exited(), now);
@@ -163,6 +162,7 @@ impl Processes {
         let duty = (watch.sample.watched_ns as f64 / elapsed_ns.max(1) as f64).min(1.0);
         let by_perf = watch.sample.source == Source::Perf;
         let exposures: Vec<Exposure> = drafts.iter().map(|draft| exposure(draft, watch, duty, elapsed_ns)).collect();
+        self.scaler.costs = Costs { probe_ns: watch.call_cost_ns, null_syscall_ns: watch.null_syscall_ns };
         self.scaler.learn(drafts.iter().map(|draft| &draft.process).zip(&exposures));
         for (Draft { process, .. }, exposure) in drafts.iter_mut().zip(&exposures) {
             let seen: u64 = process.live.by_cpu.iter().map(CpuShare::calls).sum();
@@ -216,9 +216,13 @@ fn add_polled_detail(process: &mut ProcessSample, polled: &Polled, with_io_calls
     }
 }
 
-/// With the switch hook off, a slice can hold other processes' time. Those that /proc missed
-/// therefore share only what the polled ones leave of the CPUs' totals.
-fn share_out_remainder(drafts: &mut [Draft], cpus: &[CpuSample]) {
+/// With the switch hook off, a slice can hold other processes' time, and with the events rationed
+/// it misses faults. So the processes that /proc missed share what the others leave of the totals.
+fn share_out_remainder(drafts: &mut [Draft], sample: &Sample) {
+    let rationed = sample.probe.event_quality != Quality::Exact;
+    if rationed {
+        drafts.iter_mut().filter(|draft| draft.unpolled).for_each(|draft| draft.process.faults = draft.process.cpu_ns);
+    }
     let mut share_out = |total: Option<u64>, field: fn(&mut ProcessSample) -> &mut Option<u64>| {
         let mut sums = [0u64; 2];
         drafts.iter_mut().for_each(|draft| sums[usize::from(draft.unpolled)] += field(&mut draft.process).unwrap_or(0));
@@ -227,26 +231,32 @@ fn share_out_remainder(drafts: &mut [Draft], cpus: &[CpuSample]) {
             *count = count.zip(scale).map(|(count, scale)| (count as f64 * scale).round() as u64);
         }
     };
-    share_out(Some(cpus.iter().filter_map(|cpu| cpu.busy_ns).sum()), |process| &mut process.cpu_ns);
-    share_out(cpus.iter().map(|cpu| cpu.faults).sum(), |process| &mut process.faults);
+    share_out(Some(sample.cpus.iter().filter_map(|cpu| cpu.busy_ns).sum()), |process| &mut process.cpu_ns);
+    share_out(sample.cpus.iter().map(|cpu| cpu.faults).sum(), |process| &mut process.faults);
 }
 
 fn exposure(draft: &Draft, watch: &Watch, duty: f64, elapsed_ns: u64) -> Exposure {
+    /// How far the probe's cost to a process can be from what was timed.
+    const COST_DOUBT: f64 = 0.3;
     let cpu_ns = draft.process.cpu_ns.unwrap_or(0) as f64;
     let shares = &draft.process.live.by_cpu;
     let calls = shares.iter().map(CpuShare::calls).sum::<u64>() as f64;
-    let (watched_ns, probe_ns) = match watch.sample.source {
-        Source::Bpf => {
-            let switches = shares.iter().map(|share| share.switches).sum::<u64>() as f64;
-            (draft.watched_ns as f64, calls * watch.call_cost_ns + switches * watch.switch_cost_ns)
-        }
+    let (mut watched_ns, mut probes) = match watch.sample.source {
+        _ if watch.unbroken => (cpu_ns, calls),
+        Source::Bpf => (
+            draft.watched_ns as f64,
+            calls + shares.iter().map(|share| share.switches).sum::<u64>() as f64 * watch.switch_cost,
+        ),
         // perf does not tell who ran in a window. Only a process with no time to spare was slowed.
-        _ if cpu_ns > 0.85 * elapsed_ns as f64 => (cpu_ns * duty, calls * watch.call_cost_ns),
+        _ if cpu_ns > 0.85 * elapsed_ns as f64 => (cpu_ns * duty, calls),
         _ => (cpu_ns * duty, 0.0),
     };
-    Exposure {
-        work_ns: (watched_ns - probe_ns).max(0.2 * watched_ns),
-        unwatched_ns: (cpu_ns - watched_ns).max(0.0),
-        short_lived: draft.short_lived,
+    let unwatched_ns = (cpu_ns - watched_ns).max(0.0);
+    // A process that keeps a pace does as much in a window as outside one. Where that agrees with
+    // taking the probe's cost out, it is the better figure, as it does not rest on that cost.
+    let (paced_ns, probe_ns) = (unwatched_ns * duty / (1.0 - duty), probes * watch.call_cost_ns);
+    if (watched_ns - probe_ns - paced_ns).abs() < COST_DOUBT * probe_ns {
+        (watched_ns, probes) = (paced_ns, 0.0);
     }
+    Exposure { watched_ns, probes, unwatched_ns, short_lived: draft.short_lived }
 }

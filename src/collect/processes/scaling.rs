@@ -12,9 +12,9 @@ use crate::model::sample::{CpuShare, ProcessSample, SyscallCount, combine_calls}
 use crate::model::syscall::SyscallId;
 
 /// Older evidence is kept only as far as the new falls short of this much watched CPU time.
-const ENOUGH_WORK_NS: f64 = 15e6;
+const ENOUGH_NS: f64 = 20e6;
 /// With this much new evidence, a density that has doubled or halved is a change and not noise.
-const CONVINCING_WORK_NS: f64 = 1e6;
+const CONVINCING_NS: f64 = 1e6;
 const FORGET_AFTER_INTERVALS: u64 = 120;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -24,63 +24,82 @@ enum Subject {
     Kind(Arc<str>),
 }
 
+/// As last timed. They are applied when evidence is used, so that a better timing mends old evidence.
+#[derive(Clone, Copy, Default)]
+pub struct Costs {
+    pub probe_ns: f64,
+    pub null_syscall_ns: f64,
+}
+
 #[derive(Default)]
 struct Evidence {
     /// By CPU and syscall.
     calls: FxHashMap<(u32, SyscallId), f64>,
-    work_ns: f64,
+    watched_ns: f64,
+    probes: f64,
     /// How far each interval's density has been from the running one, as a share of it.
     wobble: f64,
     interval: u64,
 }
 
 impl Evidence {
-    fn density(&self) -> f64 {
-        self.calls.values().sum::<f64>() / self.work_ns.max(1.0)
+    fn all_calls(&self) -> f64 {
+        self.calls.values().sum()
     }
 
-    fn add_seen(&mut self, shares: &[CpuShare], work_ns: f64) {
+    /// The watched time less the probe's own. No call is much faster than a null one.
+    fn work_ns(&self, costs: Costs) -> f64 {
+        let least_ns = (0.8 * self.all_calls() * costs.null_syscall_ns).clamp(0.2 * self.watched_ns, self.watched_ns);
+        (self.watched_ns - self.probes * costs.probe_ns).max(least_ns).max(1.0)
+    }
+
+    fn add_seen(&mut self, shares: &[CpuShare], exposure: &Exposure) {
         for share in shares {
             share
                 .syscalls
                 .iter()
                 .for_each(|count| *self.calls.entry((share.cpu, count.id)).or_default() += count.calls as f64);
         }
-        self.work_ns += work_ns;
+        self.watched_ns += exposure.watched_ns;
+        self.probes += exposure.probes;
     }
 
-    fn absorb(&mut self, fresh: Self, interval: u64) {
+    fn absorb(&mut self, fresh: Self, interval: u64, costs: Costs) {
         self.interval = interval;
-        if fresh.work_ns <= 0.0 {
+        if fresh.watched_ns <= 0.0 {
             return;
         }
-        let (old, new) = (self.density(), fresh.density());
-        let change = if self.work_ns > 0.0 { (new - old).abs() / new.max(old).max(f64::MIN_POSITIVE) } else { 0.0 };
-        let has_changed = fresh.work_ns >= CONVINCING_WORK_NS && change > 0.5;
-        let keep = if has_changed { 0.0 } else { (1.0 - fresh.work_ns / ENOUGH_WORK_NS).clamp(0.0, 0.95) };
+        let [old, new] = [&*self, &fresh].map(|evidence| evidence.all_calls() / evidence.work_ns(costs));
+        let change = if self.watched_ns > 0.0 { (new - old).abs() / new.max(old).max(f64::MIN_POSITIVE) } else { 0.0 };
+        let has_changed = fresh.watched_ns >= CONVINCING_NS && change > 0.5;
+        // Evidence from a long unbroken stretch must not outweigh the windows that follow it.
+        let room = (ENOUGH_NS - fresh.watched_ns) / self.watched_ns.max(1.0);
+        let keep = if has_changed { 0.0 } else { room.clamp(0.0, 0.95) };
         self.wobble += 0.3 * (change - self.wobble);
         self.calls.retain(|_, calls| {
             *calls *= keep;
             *calls > 0.05
         });
         fresh.calls.into_iter().for_each(|(key, calls)| *self.calls.entry(key).or_default() += calls);
-        self.work_ns = keep * self.work_ns + fresh.work_ns;
+        self.watched_ns = keep * self.watched_ns + fresh.watched_ns;
+        self.probes = keep * self.probes + fresh.probes;
     }
 
     /// The standard error of the density, as a share of it.
-    fn error(&self) -> f64 {
-        const PROBE_COST_DOUBT: f64 = 0.04;
-        let few_calls = 1.0 / (self.calls.values().sum::<f64>() + 1.0);
-        let little_time = 20_000.0 / self.work_ns.max(1.0);
-        (PROBE_COST_DOUBT.powi(2) + few_calls + little_time + (self.wobble / 2.0).powi(2)).sqrt()
+    fn error(&self, costs: Costs) -> f64 {
+        let cost_doubt = 0.02 + 0.1 * self.probes * costs.probe_ns / self.work_ns(costs);
+        let few_calls = 1.0 / (self.all_calls() + 1.0);
+        let little_time = 20_000.0 / self.watched_ns.max(1.0);
+        (cost_doubt.powi(2) + few_calls + little_time + (self.wobble / 2.0).powi(2)).sqrt()
     }
 }
 
 /// How one process's CPU time fell inside and outside the windows.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Exposure {
-    /// Inside, less what the probe itself took.
-    pub work_ns: f64,
+    pub watched_ns: f64,
+    /// How many runs of the probe that time includes.
+    pub probes: f64,
     pub unwatched_ns: f64,
     pub short_lived: bool,
 }
@@ -89,6 +108,7 @@ pub struct Exposure {
 pub struct Scaler {
     evidence: FxHashMap<Subject, Evidence>,
     interval: u64,
+    pub costs: Costs,
 }
 
 impl Scaler {
@@ -101,35 +121,32 @@ impl Scaler {
                 fresh
                     .entry(Subject::Kind(process.who.name.clone()))
                     .or_default()
-                    .add_seen(&process.live.by_cpu, exposure.work_ns);
+                    .add_seen(&process.live.by_cpu, exposure);
             }
             if !process.exited {
-                fresh
-                    .entry(Subject::Process(process.who.pid))
-                    .or_default()
-                    .add_seen(&process.live.by_cpu, exposure.work_ns);
+                fresh.entry(Subject::Process(process.who.pid)).or_default().add_seen(&process.live.by_cpu, exposure);
             }
         }
-        fresh
-            .into_iter()
-            .for_each(|(subject, fresh)| self.evidence.entry(subject).or_default().absorb(fresh, self.interval));
+        fresh.into_iter().for_each(|(subject, fresh)| {
+            self.evidence.entry(subject).or_default().absorb(fresh, self.interval, self.costs)
+        });
     }
 
     /// Adds the unwatched calls to `live.by_cpu`. Returns the error of the whole as a share of it,
     /// or `None` if nothing like this process has been seen in a window.
     pub fn extend(&self, process: &mut ProcessSample, exposure: &Exposure) -> Option<f64> {
-        let find = |subject: Subject| self.evidence.get(&subject).filter(|evidence| evidence.work_ns > 0.0);
+        let find = |subject: Subject| self.evidence.get(&subject).filter(|evidence| evidence.watched_ns > 0.0);
         let own = find(Subject::Process(process.who.pid));
-        let is_thin = own.is_none_or(|own| own.work_ns < CONVINCING_WORK_NS);
+        let is_thin = own.is_none_or(|own| own.watched_ns < CONVINCING_NS);
         let kind = find(Subject::Kind(process.who.name.clone()))
             .filter(|_| is_thin && (exposure.short_lived || own.is_none()));
         let evidence = kind.or(own)?;
         let shares = &mut process.live.by_cpu;
         let home_cpu = shares.iter().max_by_key(|share| share.cpu_ns).map(|share| share.cpu).filter(|_| kind.is_some());
         // Carrying the fractions over keeps the sum right where each syscall's part is under one call.
-        let mut owed = fastrand::f64();
+        let (mut owed, work_ns) = (fastrand::f64(), evidence.work_ns(self.costs));
         for (&(cpu, id), seen) in &evidence.calls {
-            owed += seen / evidence.work_ns * exposure.unwatched_ns;
+            owed += seen / work_ns * exposure.unwatched_ns;
             let calls = owed as u64;
             owed -= calls as f64;
             if calls > 0 {
@@ -137,7 +154,9 @@ impl Scaler {
             }
         }
         shares.iter_mut().for_each(|share| combine_calls(&mut share.syscalls));
-        Some(evidence.error() * exposure.unwatched_ns / (exposure.unwatched_ns + exposure.work_ns).max(1.0))
+        Some(
+            evidence.error(self.costs) * exposure.unwatched_ns / (exposure.unwatched_ns + exposure.watched_ns).max(1.0),
+        )
     }
 
     pub fn forget(&mut self, exited: impl Iterator<Item = u32>) {
@@ -161,8 +180,8 @@ mod tests {
         Some(seen.live.by_cpu.iter().flat_map(|share| &share.syscalls).map(|count| count.calls).sum())
     }
 
-    fn ran(work_ms: f64, unwatched_ms: f64) -> Exposure {
-        Exposure { work_ns: work_ms * 1e6, unwatched_ns: unwatched_ms * 1e6, short_lived: false }
+    fn ran(watched_ms: f64, unwatched_ms: f64) -> Exposure {
+        Exposure { watched_ns: watched_ms * 1e6, unwatched_ns: unwatched_ms * 1e6, ..Exposure::default() }
     }
 
     #[test]
@@ -171,6 +190,13 @@ mod tests {
         assert_eq!(interval(&mut scaler, 7, 0, ran(0.0, 50.0)), None);
         assert_eq!(interval(&mut scaler, 7, 40_000, ran(10.0, 40.0)), Some(200_000));
         assert_eq!(interval(&mut scaler, 7, 0, ran(0.0, 50.0)), Some(200_000));
+    }
+
+    #[test]
+    fn a_saturated_process_reads_as_it_runs_unwatched() {
+        let mut scaler = Scaler { costs: Costs { probe_ns: 150.0, null_syscall_ns: 200.0 }, ..Scaler::default() };
+        let slowed = Exposure { probes: 25_000.0, ..ran(10.0, 990.0) };
+        assert_eq!(interval(&mut scaler, 7, 25_000, slowed), Some(25_000 + 990_000_000 / 250));
     }
 
     #[test]

@@ -21,6 +21,8 @@ const DRIFT: f64 = 0.25;
 const LEAST_CHANGE: f64 = 0.03;
 /// A change of less than this share of one CPU is nothing.
 const LEAST_CPUS: f64 = 0.03;
+/// A host's own chores can come and go by this much.
+const HOUSEKEEPING_CPUS: f64 = 0.1;
 const LEAST_CALLS_PER_S: f64 = 500.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -169,7 +171,7 @@ impl Diff {
     fn judge_without_unit(&self, cpus: Pair, kpti_loss: Option<[Span; 2]>) -> (Cause, String) {
         let busy =
             format!("CPUs busy went from {:.2} to {:.2}.", cpus.before.unwrap_or(0.0), cpus.after.unwrap_or(0.0));
-        let busy_moved = cpus.difference().abs() >= LEAST_CPUS.max(DRIFT * cpus.before.unwrap_or(0.0));
+        let busy_moved = cpus.difference().abs() >= HOUSEKEEPING_CPUS.max(DRIFT * cpus.before.unwrap_or(0.0));
         let program = self.changed_program(1.0);
         let no_unit = "These recordings share no unit of work, so they can't tell more work from dearer work; pass --throughput BEFORE,AFTER.";
         if !busy_moved && program.is_none() && self.host_changes.is_empty() {

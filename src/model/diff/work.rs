@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::HOUSEKEEPING_CPUS;
 use super::summary::{Step, Summary, noise, total};
 use crate::model::human::printable;
 use crate::model::report::GroupBy;
@@ -52,6 +53,7 @@ fn by_bytes(before: &Summary, after: &Summary) -> Option<Work> {
     let programs = after.report.groups(GroupBy::Command);
     let main = programs
         .iter()
+        .filter(|program| after.io_steps.contains_key(&*program.name()))
         .max_by(|a, b| number(&a.busy_pct).unwrap_or(0.0).total_cmp(&number(&b.busy_pct).unwrap_or(0.0)))?;
     let name = main.name();
     let transfers_per_s: f64 =
@@ -59,7 +61,8 @@ fn by_bytes(before: &Summary, after: &Summary) -> Option<Work> {
     let steps = [before, after].map(|side| side.io_steps.get(&*name).filter(|steps| 2 * steps.len() >= side.samples));
     let [Some(before_steps), Some(after_steps)] = steps else { return None };
     let cpus_busy = |steps: &[Step]| total(steps).cpu_s / total(steps).elapsed_s;
-    let leads = cpus_busy(after_steps) >= 0.4 * cpus_busy(&after.steps)
+    let others_busy = cpus_busy(&after.steps) - cpus_busy(after_steps);
+    let leads = others_busy <= HOUSEKEEPING_CPUS.max(1.5 * cpus_busy(after_steps))
         && transfers_per_s >= 0.3 * number(&main.syscalls_per_s)?;
     let moves_data =
         [before_steps, after_steps].iter().all(|steps| total(steps).work >= 1000.0 * total(steps).elapsed_s);

@@ -111,8 +111,8 @@ impl Builder<'_> {
         Row {
             busy_pct: self.pct(cpu.busy_ns, Quality::Exact, why(Gap::Busy)),
             syscalls_per_s: self.per_s(cpu.syscalls, self.sample.probe.quality, why(Gap::Syscalls)),
-            cswch_per_s: self.per_s(cpu.switches, Quality::Exact, why(Gap::SoftwareEvents)),
-            faults_per_s: self.per_s(cpu.faults, Quality::Exact, why(Gap::SoftwareEvents)),
+            cswch_per_s: self.per_s(cpu.switches, self.sample.probe.event_quality, why(Gap::SoftwareEvents)),
+            faults_per_s: self.per_s(cpu.faults, self.sample.probe.event_quality, why(Gap::SoftwareEvents)),
             irqs_per_s: self.per_s(cpu.interrupts, Quality::Exact, why(Gap::Interrupts)),
             ..Row::empty(Subject::Cpu { cpu: cpu.cpu, selected: self.sample.scope.has_cpu(cpu.cpu) })
         }
@@ -133,7 +133,7 @@ impl Builder<'_> {
         let chosen = sample.scope.processes.is_some();
         let sum = |field: fn(&Row) -> &Value, host_count: Option<u64>| match chosen {
             true => of_processes(field),
-            false => of_cpus(field).or_else(|why| self.per_s(host_count, Quality::Exact, || why)),
+            false => self.per_s(host_count, Quality::Exact, || NO_BASELINE).or_else(|_| of_cpus(field)),
         };
         let with_quality = |quality| move |sum: Measured| Measured { quality, ..sum };
         let syscalls_per_s = match sum(|row| &row.syscalls_per_s, None) {

@@ -21,6 +21,7 @@ pub struct Reader {
     /// For a hot set, the offset to read in each page, shuffled so that prefetching can't help.
     order: Vec<usize>,
     cursor: usize,
+    runs_code: bool,
 }
 
 impl Reader {
@@ -40,7 +41,7 @@ impl Reader {
         let offset = |page: usize| page * SMALL_PAGE_BYTES + random.usize(..SMALL_PAGE_BYTES / LINE_BYTES) * LINE_BYTES;
         let mut order: Vec<usize> = (0..hot_pages).map(offset).collect();
         random.shuffle(&mut order);
-        Ok(Self { region, len, order, cursor: 0 })
+        Ok(Self { region, len, order, cursor: 0, runs_code: series.pattern == Pattern::Code })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -55,6 +56,9 @@ impl Reader {
     /// Makes so many one-byte reads, carrying on from the last.
     #[inline(never)]
     pub fn read(&mut self, reads: u32) {
+        if self.runs_code {
+            return (0..reads).for_each(|_| super::code::handle_a_request());
+        }
         let (memory, hot) = (self.region.bytes(), !self.order.is_empty());
         let places = if hot { self.order.len() } else { self.len / LINE_BYTES };
         let (mut left, mut sum) = (if places == 0 { 0 } else { reads as usize }, 0u8);

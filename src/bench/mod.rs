@@ -1,6 +1,7 @@
 //! The microbenchmark, which gives a `Profile`, and the load that holds one point of it.
 
 mod basket;
+mod code;
 mod conditions;
 pub mod load;
 mod memory;
@@ -14,7 +15,7 @@ use anyhow::Result;
 
 use crate::model::host::Host;
 use crate::model::human::bytes;
-use crate::model::profile::{self, Pattern, Profile, Series};
+use crate::model::profile::{self, Pattern, Profile, Series, SweepPoint};
 use crate::sys::process::unix_ms_now;
 use basket::Basket;
 use conditions::Conditions;
@@ -78,12 +79,19 @@ pub fn run(host: &Host, quick: bool, cpus: Option<&[u32]>, mut progress: impl Fn
     let both_page_sizes = |&(pattern, working_set_bytes)| {
         [false, true].map(|huge_pages| Series { pattern, working_set_bytes, huge_pages })
     };
-    let no_working_set = Series { pattern: Pattern::Hot, working_set_bytes: 0, huge_pages: false };
+    let [no_working_set, code] =
+        [Pattern::Hot, Pattern::Code].map(|pattern| Series { pattern, working_set_bytes: 0, huge_pages: false });
     let all_series: Vec<Series> =
         effort.working_sets.iter().flat_map(both_page_sizes).chain([no_working_set]).collect();
     for (done, &series) in all_series.iter().enumerate() {
         basket.time_for(effort.basket_time_per_series)?;
         profile.entries = basket.timings();
+        // Much rests on this one point, so it is timed again and again, and the least disturbed is kept.
+        let timed = sweep::measure(code, &mut Reader::new(code)?, &mut flusher, 2 * effort.sweep_rounds)?.pop();
+        let kept = profile.sweep.iter().position(|point| point.series == code).map(|at| profile.sweep.remove(at));
+        let total_ns =
+            |point: &SweepPoint| point.after_nothing_ns + point.after_syscall_ns + point.after_flush_ns.unwrap_or(0.0);
+        profile.sweep.extend(timed.into_iter().chain(kept).min_by(|a, b| total_ns(a).total_cmp(&total_ns(b))));
         progress(done as f64 / all_series.len() as f64, &profile);
         match prepare(series) {
             Ok(mut reader) => {

@@ -45,7 +45,7 @@ pub fn measure(
             }
         }
     };
-    let mut counts = vec![0];
+    let mut counts = if series.pattern == Pattern::Code { vec![0, 1] } else { vec![0] };
     let mut reads = if series.pattern == Pattern::Hot { 16 } else { 64 };
     while series.working_set_bytes > 0 && counts.len() < 12 {
         counts.push(reads);

@@ -59,7 +59,7 @@ pub struct Governor {
 
 impl Governor {
     pub fn new(budget: f64, policy: Policy, now: Duration, random: fastrand::Rng) -> Self {
-        let mut governor = Self {
+        Self {
             budget,
             policy,
             state: State::Unbroken,
@@ -71,14 +71,13 @@ impl Governor {
             cycle_cost_s: 0.0,
             window_s: 0.0,
             random,
-        };
-        governor.credit_s = governor.most_credit_s();
-        governor
+        }
     }
 
     /// A second's worth rides out a short burst; where there is no way back, ten seconds' worth.
+    /// Where attaching is dear, detaching to save less than a few attaches would save nothing.
     fn most_credit_s(&self) -> f64 {
-        self.budget * if self.policy == Policy::DetachOnce { 10.0 } else { 1.0 }
+        (self.budget * if self.policy == Policy::DetachOnce { 10.0 } else { 1.0 }).max(4.0 * self.cycle_cost_s)
     }
 
     pub fn wants_attached(&self) -> bool {
@@ -113,11 +112,16 @@ impl Governor {
         }
     }
 
+    /// The first attach is not charged, but it tells what later ones will cost.
+    pub fn start_with(&mut self, attach_cost_s: f64) {
+        self.cycle_cost_s = 2.0 * attach_cost_s;
+        self.credit_s = self.most_credit_s();
+    }
+
     /// Charges the CPU time of attaching or of detaching.
     pub fn charge_switch_over(&mut self, cost_s: f64) {
         self.credit_s -= cost_s;
-        self.cycle_cost_s =
-            if self.cycle_cost_s == 0.0 { 2.0 * cost_s } else { 0.8 * self.cycle_cost_s + 0.4 * cost_s };
+        self.cycle_cost_s = 0.8 * self.cycle_cost_s + 0.4 * cost_s;
     }
 
     /// Charges a standing cost that is known only once an interval has ended.
@@ -201,6 +205,7 @@ mod tests {
     /// Runs a minute in which, at second `t`, an attached probe takes `load(t)` of a CPU.
     fn simulate(policy: Policy, attach_s: f64, load: impl Fn(f64) -> f64) -> Outcome {
         let mut governor = Governor::new(0.01, policy, Duration::ZERO, fastrand::Rng::with_seed(1));
+        governor.start_with(attach_s / 2.0);
         let (mut now, mut spent_s, mut watched_s, mut attaches) = (Duration::ZERO, 0.0, 0.0, 0.0);
         while now.as_secs() < 60 {
             let (was_attached, next) = (governor.wants_attached(), governor.next_step());

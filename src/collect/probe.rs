@@ -65,7 +65,9 @@ impl Probe {
             spent_by_cpu_s: Vec::new(),
             spent_attaching_s: 0.0,
         };
+        let start = thread_cpu_time();
         probe.attach()?;
+        probe.governor.start_with(thread_cpu_time().saturating_sub(start).as_secs_f64());
         Ok(probe)
     }
 

@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::tracepoint::SAMPLE_PERIOD;
-use crate::model::profile::median;
 use crate::sys::entries::null_syscall;
 
 /// The cost drifts with what shares the core, so many timings are averaged. The first come at once.
@@ -47,7 +46,7 @@ fn middle_mean(mut values: Vec<f64>) -> f64 {
     values[cut..values.len() - cut].iter().sum::<f64>() / (values.len() - 2 * cut).max(1) as f64
 }
 
-/// The median of a few short batches, about 0.1 ms in all.
+/// The least disturbed of a few short batches, about 0.1 ms in all.
 fn time_null_syscall() -> f64 {
     let batch_ns = |calls: u32| {
         let start = Instant::now();
@@ -56,6 +55,6 @@ fn time_null_syscall() -> f64 {
     };
     batch_ns(8);
     // Whole sampling periods, so that with the perf source each batch pays for its samples.
-    let (periods, batches) = if batch_ns(8) > 2000.0 { (1, 3) } else { (2, 5) };
-    median((0..batches).map(|_| batch_ns(periods * SAMPLE_PERIOD as u32)).collect()).unwrap_or(0.0)
+    let periods = if batch_ns(8) > 2000.0 { 1 } else { 2 };
+    (0..4).map(|_| batch_ns(periods * SAMPLE_PERIOD as u32)).fold(f64::MAX, f64::min)
 }

@@ -44,6 +44,8 @@ pub enum Pattern {
     Stream,
     /// Comes back to the same pages, in a shuffled order, one read each.
     Hot,
+    /// No working set to speak of, but a stretch of varied code for each "read".
+    Code,
 }
 
 /// A working set and the way that it is read.
@@ -100,6 +102,12 @@ impl Profile {
         };
         let per_page = |point: &SweepPoint| Some(point.refill_ns(&self.host)? / point.pages());
         median(self.sweep.iter().filter(fits).filter_map(per_page).collect()).filter(|ns| *ns > 0.0)
+    }
+
+    /// What a stretch of varied code takes with the TLB warm, and what a flush adds to it.
+    pub fn cold_code(&self) -> Option<(f64, f64)> {
+        let point = self.sweep.iter().find(|point| point.series.pattern == Pattern::Code && point.reads > 0)?;
+        Some((point.after_nothing_ns, point.refill_ns(&self.host)?)).filter(|(warm_ns, _)| *warm_ns >= 1.0)
     }
 
     /// The median noise of the entry timings.

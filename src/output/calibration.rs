@@ -56,7 +56,7 @@ fn entries(profile: &Profile) -> Vec<String> {
 
 /// For each working set and page size, the point nearest to a busy server's rate.
 fn refill(profile: &Profile) -> Vec<String> {
-    const TYPICAL_GAP_NS: f64 = 20_000.0;
+    const TYPICAL_GAP_NS: f64 = 4_000.0;
     let distance = |point: &SweepPoint| (point.after_nothing_ns.max(1.0) / TYPICAL_GAP_NS).ln().abs();
     let mut lines = vec![format!(
         "{:18}{:>6}{:>10}{:>12}{:>14}{:>8}",
@@ -68,10 +68,10 @@ fn refill(profile: &Profile) -> Vec<String> {
         series.into_iter().filter_map(|points| points.iter().min_by(|a, b| distance(a).total_cmp(&distance(b))))
     {
         let series = point.series;
-        let set = if series.working_set_bytes == 0 {
-            "none".into()
-        } else {
-            working_set_label((series.pattern, series.working_set_bytes))
+        let set = match series.pattern {
+            Pattern::Code => "varied code".into(),
+            _ if series.working_set_bytes == 0 => "none".into(),
+            pattern => working_set_label((pattern, series.working_set_bytes)),
         };
         let per_s = count(1e9 / (point.after_nothing_ns + profile.entry_ns(Entry::Null).unwrap_or(0.0)).max(1.0));
         let each = if point.reads == 0 { "-".into() } else { nanos(point.after_nothing_ns / f64::from(point.reads)) };

@@ -11,23 +11,25 @@ use support::guest::Guest;
 use support::{in_repository, json_lines, kptitop, median, number, stdout_of};
 
 const BOOTS_A_SIDE: usize = 3;
+/// It makes next to no syscalls, so its estimate should be small.
+const CONTROL: &str = "gzip";
 
 /// Each does a fixed amount of work and keeps the one CPU busy.
 const PROGRAMS: [(&str, &str); 8] = [
     ("dd", "/host/dd if=/dev/zero of=/tmp/dd bs=512 count=40000 status=none"),
-    ("redis", "/host/redis-benchmark -q -t set -n 6000 -c 8"),
+    ("redis", "/host/redis-benchmark -q -t set -n 4000 -c 8"),
     ("sqlite", "rm -f /tmp/db; /host/sqlite3 /tmp/db </tmp/sql"),
-    ("find", "for i in 1 2 3 4 5 6 7 8; do /host/find /tmp/tree -size +9; done"),
-    ("tar", "for i in 1 2; do /host/tar -cf /tmp/tar -C /tmp tree; done"),
+    ("find", "for i in 1 2 3 4 5; do /host/find /tmp/tree -size +9; done"),
+    ("tar", "/host/tar -cf /tmp/tar -C /tmp tree"),
     ("fork", "i=0; while [ $i -lt 250 ]; do /bin/true; i=$((i+1)); done"),
-    ("pipe", "/host/dd if=/dev/zero bs=256 count=30000 status=none | /host/cat"),
-    ("gzip", "/host/gzip -c /bin/kptitop /bin/busybox"),
+    ("pipe", "/host/dd if=/dev/zero bs=256 count=15000 status=none | /host/cat"),
+    ("gzip", "/host/gzip -c /bin/kptitop"),
 ];
 
 const SET_UP: &str = r#"
 for d in $(seq 50); do mkdir -p /tmp/tree/$d; for f in $(seq 100); do echo $f >/tmp/tree/$d/$f; done; done
 (echo 'create table t(a,b);'; for i in $(seq 1000); do echo "insert into t values($i, 'row $i');"; done) >/tmp/sql
-kptitop bench --quick -o profile.json
+kptitop bench --quick -o profile.json 2>/dev/null
 /host/redis-server --save '' --bind 127.0.0.1 --hz 1 >/dev/null &
 sleep 1
 now() { cut -d' ' -f1 /proc/uptime; }
@@ -37,12 +39,12 @@ fn boot(kpti: &str, round: usize, kept: &Path) {
     let mut script = SET_UP.to_owned();
     for (name, command) in PROGRAMS {
         script += &format!(
-            "run() {{ ({command}) >/dev/null; }}\nfor n in 1 2; do a=$(now); run; echo $a $(now) >>{name}.times; done\n"
+            "run() {{ ({command}) >/dev/null; }}\nfor n in 1 2 3; do a=$(now); run; echo $a $(now) >>{name}.times; done\n"
         );
         if kpti == "on" {
             // The recording is of the whole guest, since Redis's server is not the command's child.
             script += &format!(
-                "while [ ! -e /tmp/stop ]; do run; done &\nloop=$!\nkptitop record {name}.kpti --duration 4 --budget 5\n"
+                "while [ ! -e /tmp/stop ]; do run; done &\nloop=$!\nkptitop record 2>/dev/null {name}.kpti --duration 4\n"
             );
             script += "touch /tmp/stop; wait $loop; rm /tmp/stop\n";
         }
@@ -116,7 +118,7 @@ fn main() {
         let truth = 100.0 * (1.0 - best_time_s(&kept, "off", name) / best_time_s(&kept, "on", name));
         let [[published, ..], [one_boot, low, high], [paired, ..]] =
             [0, 1, 2].map(|at| estimate(&kept, name, &profiles[at]));
-        let error_pct = (truth >= 10.0).then(|| 100.0 * (paired / truth - 1.0));
+        let error_pct = (name != CONTROL).then(|| 100.0 * (paired / truth - 1.0));
         errors_pct.extend(error_pct.map(f64::abs));
         outside.extend(error_pct.filter(|_| !(low..=high).contains(&truth)).map(|_| name));
         widest = widest.max(high / low);

@@ -23,13 +23,17 @@ fn main() {
     let record = Running::start(kptitop("record").arg(folder.path().join("soak.kpti")));
     let watched = [("screen", screen.process_id().unwrap()), ("serve", serve.pid()), ("record", record.pid())];
 
+    // Under a name of its own, so that tests can run beside it.
+    let churner = folder.path().join("churn");
+    std::fs::copy(workload_path(), &churner).unwrap();
+    let churn = |arguments: &str| stdout_of(std::process::Command::new(&churner).args(arguments.split(' ')));
     let (start, mut round, mut readings) = (Instant::now(), 0, Vec::new());
     for checkpoint in 1..=CHECKPOINTS {
         while start.elapsed() < Duration::from_secs_f64(minutes * 60.0) * checkpoint / CHECKPOINTS {
             // Every fifth round goes over budget, so that windows are soaked too.
             round += 1;
-            stdout_of(&mut workload("forks 200 10"));
-            stdout_of(&mut workload(&format!("named churn-{round} {}", if round % 5 == 0 { 200_000 } else { 1000 })));
+            churn("forks 200 10");
+            churn(&format!("named churn-{round} {}", if round % 5 == 0 { 200_000 } else { 1000 }));
             std::thread::sleep(Duration::from_secs(1));
         }
         let read = |pid: u32| {

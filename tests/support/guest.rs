@@ -105,6 +105,9 @@ impl Guest {
     }
 
     pub fn run(&self, script: &str) -> Results {
+        // Two guests at once would disturb each other's timings.
+        static EMULATOR: Mutex<()> = Mutex::new(());
+        let _only_guest = EMULATOR.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
         let (prepared, folder) = (prepare(self.arch), tempfile::tempdir().unwrap());
         self.build_initramfs(&prepared, script, folder.path());
         let (machine, console) =

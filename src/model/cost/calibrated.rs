@@ -1,34 +1,47 @@
 //! Prices from a profile: bounded from one boot, or by difference from a boot without KPTI.
 
-use super::prices::{Prices, Refill};
+use super::prices::Prices;
 use super::published::{self, FASTEST_SYSCALL_NS, OTHER_MITIGATIONS_NS};
+use super::refill::{ColdCode, Refill};
 use super::{Basis, Span};
 use crate::model::entry::{Entry, PerEntry};
 use crate::model::host::{KptiState, Tlb};
 use crate::model::profile::Profile;
+
+/// How a program's own code may compare with the benchmark's stand-in for it.
+const CODE_UNLIKENESS: Span = Span::new(0.3, 1.0, 2.0);
 
 pub fn prices(profile: &Profile, tlb: Tlb) -> Prices {
     let mut prices = Prices { basis: Basis::Calibrated, ..published::prices(tlb) };
     if let (Tlb::Flushed, Some(per_page_ns)) = (tlb, profile.refill_per_page_ns()) {
         prices.refill = refill_at(prices.refill, per_page_ns);
     }
+    let (whole_ns, code) = (whole_entry_ns(profile), profile.cold_code().filter(|_| tlb == Tlb::Flushed));
+    let mut priced_ns = whole_ns;
     // A profile shows the cost of page-table switches only as the host was making them.
-    if profile.host.kpti != KptiState::On || profile.host.tlb() != tlb {
-        return prices;
+    if profile.host.kpti == KptiState::On && profile.host.tlb() == tlb {
+        prices.entry_ns = match &profile.baseline {
+            Some(baseline) => {
+                let noise = (profile.noise_pct().unwrap_or(0.0) + baseline.noise_pct().unwrap_or(0.0)) / 100.0;
+                prices.basis = Basis::Paired;
+                PerEntry::from_fn(|entry| paired(entry, &whole_ns, &whole_entry_ns(baseline), noise))
+            }
+            None => {
+                let null_ns = share_of_null(profile, whole_ns[Entry::Null], prices.entry_ns[Entry::Null]);
+                let share = share_beyond_null(tlb, code.map(|(warm_ns, added_ns)| added_ns / (warm_ns + added_ns)));
+                let beyond_ns = |entry| {
+                    if entry == Entry::Switch { 0.0 } else { (whole_ns[entry] - whole_ns[Entry::Null]).max(0.0) }
+                };
+                PerEntry::from_fn(|entry| null_ns + share * beyond_ns(entry))
+            }
+        };
+        priced_ns = PerEntry::from_fn(|entry| (whole_ns[entry] - prices.entry_ns[entry].mid).max(0.0));
     }
-    let whole_ns = whole_entry_ns(profile);
-    match &profile.baseline {
-        Some(baseline) => {
-            let baseline_ns = whole_entry_ns(baseline);
-            let noise = (profile.noise_pct().unwrap_or(0.0) + baseline.noise_pct().unwrap_or(0.0)) / 100.0;
-            prices.entry_ns = PerEntry::from_fn(|entry| paired(entry, &whole_ns, &baseline_ns, noise));
-            prices.basis = Basis::Paired;
-        }
-        None => {
-            let null_ns = share_of_null(profile, whole_ns[Entry::Null], prices.entry_ns[Entry::Null]);
-            prices.entry_ns = PerEntry::from_fn(|entry| null_ns + share_beyond_null(entry, &whole_ns, tlb));
-        }
-    }
+    prices.cold_code = code.map(|(warm_ns, added_ns)| ColdCode {
+        slowdown: CODE_UNLIKENESS * (added_ns / warm_ns),
+        most_ns: CODE_UNLIKENESS * added_ns,
+        priced_ns,
+    });
     prices
 }
 
@@ -69,15 +82,14 @@ fn share_of_null(profile: &Profile, whole_ns: f64, published_ns: Span) -> Span {
 
 /// KPTI's part of what an entry takes beyond a null syscall. With the TLB flushed, the kernel misses
 /// on each of its own pages, so a longer path pays more; one boot can only bound how much.
-fn share_beyond_null(entry: Entry, whole_ns: &PerEntry<f64>, tlb: Tlb) -> Span {
+fn share_beyond_null(tlb: Tlb, share_in_user_code: Option<f64>) -> Span {
     // Gregg's page fault takes 1,644 ns more than his null syscall without PCID, 183 ns of it from
-    // KPTI; with PCID it is 37 ns of 1,498.
-    let share = match tlb {
+    // KPTI; with PCID it is 37 ns of 1,498. Kernel code is mostly on huge pages, so it suffers less
+    // than the user code that was timed here: the guess lies between the two.
+    match tlb {
         Tlb::Kept => Span::new(0.0, 0.025, 0.1),
-        Tlb::Flushed => Span::new(0.05, 0.11, 0.9),
-    };
-    let beyond_ns = if entry == Entry::Switch { 0.0 } else { whole_ns[entry] - whole_ns[Entry::Null] };
-    share * beyond_ns.max(0.0)
+        Tlb::Flushed => Span::new(0.05, (0.11 + share_in_user_code.unwrap_or(0.11)) / 2.0, 0.9),
+    }
 }
 
 fn paired(entry: Entry, with_ns: &PerEntry<f64>, without_ns: &PerEntry<f64>, noise: f64) -> Span {

@@ -4,6 +4,7 @@ mod calibrated;
 pub mod curve;
 mod prices;
 mod published;
+mod refill;
 mod span;
 #[cfg(test)]
 mod tests;

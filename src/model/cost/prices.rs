@@ -1,10 +1,11 @@
 //! A price list for one TLB behaviour, and the arithmetic that charges a workload by it.
 
 use super::published::FASTEST_SYSCALL_NS;
+use super::refill::{ColdCode, Refill};
 use super::{Basis, Span};
 use crate::model::entry::{Entry, PerEntry};
 
-/// A range wider than this would tell nobody anything, so its top is cut there.
+/// A range wider than this would tell nobody anything, so it is cut to this.
 const WIDEST_RANGE: f64 = 4.5;
 /// No loss reaches 100%, however wrong the rates that were typed in.
 const MOST_LOSS: f64 = 0.97;
@@ -38,79 +39,77 @@ pub struct Charge {
     pub refill_ns: f64,
 }
 
-/// The cost of getting a program's own pages back into the TLB after an entry. It grows with the
-/// time between entries, since more pages are touched, until the TLB or the working set is covered.
-#[derive(Clone, Copy, Debug)]
-pub struct Refill {
-    /// The few code and data pages that are touched at once.
-    pub near_ns: Span,
-    /// The rest, as a share of a long gap, and its ceiling.
-    pub far_share: Span,
-    pub far_ns: Span,
-    pub per_page_ns: f64,
-    /// The gap at which half of `far_share` applies. Any longer, and a loss could fall as the rate rises.
-    pub knee_ns: f64,
-}
-
-impl Refill {
-    /// Touching a page and missing it takes at most this much longer than the work on it.
-    const NEAR_SHARE: Span = Span::new(0.03, 0.3, 0.9);
-
-    fn after(&self, gap_ns: Span, tlb_entries: Option<f64>) -> Span {
-        let near = Self::NEAR_SHARE.zip(gap_ns, |share, gap| share * gap).zip(self.near_ns, f64::min);
-        let far = self.far_share.zip(gap_ns, |share, gap| share * gap * gap / (gap + self.knee_ns).max(1.0));
-        let refill = near + far.zip(self.far_ns, f64::min);
-        match tlb_entries {
-            Some(entries) => refill.zip(Span::new(0.5, 1.0, 2.0) * (entries * self.per_page_ns), f64::min),
-            None => refill,
-        }
-    }
-}
-
 #[derive(Clone, Debug)]
 pub struct Prices {
     pub entry_ns: PerEntry<Span>,
     pub refill: Refill,
+    /// Known only from a calibration.
+    pub cold_code: Option<ColdCode>,
     pub basis: Basis,
+}
+
+/// A workload's average entry.
+struct Average<'a> {
+    prices: &'a Prices,
+    workload: &'a Workload,
+    entries: f64,
+    list_ns: Span,
 }
 
 impl Prices {
     /// KPTI's part of a workload that was measured with KPTI on: `c * r1`.
     pub fn already_paid(&self, workload: &Workload) -> Charge {
-        let Some((entries, list_ns)) = self.mean_price(workload) else { return Charge::default() };
-        let period_ns = workload.busy_ns / entries;
-        // The gap without KPTI depends on the cost and the cost on the gap; this settles in a few steps.
-        let mut refill_ns = Span::default();
-        for _ in 0..3 {
-            let gap_ns = (period_ns - list_ns.mid - refill_ns.mid).max(0.0);
-            refill_ns = self.refill.after(Span::exactly(gap_ns), workload.tlb_entries);
+        let Some(average) = self.average(workload) else { return Charge::default() };
+        let period_ns = workload.busy_ns / average.entries;
+        let refill_after = average.refill_by_gap();
+        // The gap without KPTI and the refill that it brings must together fill what is left of the period.
+        let left_ns = (period_ns - average.list_ns.mid).max(0.0);
+        let (mut short_ns, mut long_ns) = ((left_ns - refill_after(Span::exactly(left_ns)).mid).max(0.0), left_ns);
+        while long_ns - short_ns > 1e-3 * long_ns.max(1.0) {
+            let gap_ns = (short_ns + long_ns) / 2.0;
+            *if gap_ns + refill_after(Span::exactly(gap_ns)).mid > left_ns { &mut long_ns } else { &mut short_ns } =
+                gap_ns;
         }
-        let loss = (list_ns + refill_ns).map(|cost| (cost / period_ns).min(cost / (cost + FASTEST_SYSCALL_NS)));
-        charge(workload, loss, entries, list_ns.mid, refill_ns.mid)
+        let refill_ns = refill_after(Span::exactly(long_ns));
+        let loss = (average.list_ns + refill_ns).map(|cost| (cost / period_ns).min(cost / (cost + FASTEST_SYSCALL_NS)));
+        average.charge(loss, refill_ns.mid)
     }
 
     /// What a workload would lose at these prices, once `paid_ns` is taken out: `c*r0 / (1 + c*r0)`.
     pub fn would_pay(&self, workload: &Workload, paid_ns: Span) -> Charge {
-        let Some((entries, list_ns)) = self.mean_price(workload) else { return Charge::default() };
-        let gap_ns = paid_ns.map(|paid| (workload.busy_ns - paid).max(0.0) / entries);
-        let refill_ns = self.refill.after(gap_ns, workload.tlb_entries);
-        let loss = (list_ns + refill_ns).zip(gap_ns, |cost, gap| cost / (cost + gap.max(FASTEST_SYSCALL_NS)));
-        charge(workload, loss, entries, list_ns.mid, refill_ns.mid)
+        let Some(average) = self.average(workload) else { return Charge::default() };
+        let gap_ns = paid_ns.map(|paid| ((workload.busy_ns - paid) / average.entries).max(FASTEST_SYSCALL_NS));
+        let refill_ns = average.refill_by_gap()(gap_ns);
+        average.charge((average.list_ns + refill_ns).zip(gap_ns, |cost, gap| cost / (cost + gap)), refill_ns.mid)
     }
 
-    fn mean_price(&self, workload: &Workload) -> Option<(f64, Span)> {
+    fn average<'a>(&'a self, workload: &'a Workload) -> Option<Average<'a>> {
         let entries = workload.entries.sum();
         let total_ns = workload.entries.iter().fold(Span::default(), |sum, (entry, n)| sum + self.entry_ns[entry] * n);
-        (entries > 0.0 && workload.busy_ns > 0.0).then(|| (entries, total_ns.map(|ns| (ns / entries).max(0.0))))
+        let list_ns = total_ns.map(|ns| (ns / entries).max(0.0));
+        (entries > 0.0 && workload.busy_ns > 0.0).then_some(Average { prices: self, workload, entries, list_ns })
     }
 }
 
-fn charge(workload: &Workload, loss: Span, entries: f64, list_ns: f64, refill_ns: f64) -> Charge {
-    let mut loss = loss.ordered();
-    loss.low = loss.low.max(loss.mid / WIDEST_RANGE);
-    loss.high = loss.high.min(loss.low * WIDEST_RANGE);
-    let spread = 1.0 + workload.count_error;
-    let ns = Span::new(loss.low / spread, loss.mid, loss.high * spread).map(|l| l.min(MOST_LOSS)) * workload.busy_ns;
-    let list_share = ns.mid / (entries * (list_ns + refill_ns)).max(f64::MIN_POSITIVE);
-    Charge { ns, list_share, refill_ns: refill_ns * list_share }
+impl Average<'_> {
+    /// Refill per entry, given the time between entries without KPTI.
+    fn refill_by_gap(&self) -> impl Fn(Span) -> Span {
+        let cold_code = self.prices.cold_code.as_ref().map(|cold| cold.by_gap(&self.workload.entries));
+        move |gap_ns| {
+            let gap_ns = gap_ns.map(|gap| gap.max(FASTEST_SYSCALL_NS));
+            let code_ns = cold_code.as_ref().map_or(Span::default(), |after| after(gap_ns));
+            self.prices.refill.after(gap_ns, code_ns, self.workload.tlb_entries)
+        }
+    }
+
+    fn charge(&self, loss: Span, refill_ns: f64) -> Charge {
+        let mut loss = loss.ordered();
+        loss.low = loss.low.max(loss.mid / WIDEST_RANGE);
+        loss.high = loss.high.min(loss.low * WIDEST_RANGE);
+        let spread = 1.0 + self.workload.count_error;
+        let ns = Span::new(loss.low / spread, loss.mid, loss.high * spread).map(|l| l.min(MOST_LOSS))
+            * self.workload.busy_ns;
+        let list_share = ns.mid / (self.entries * (self.list_ns.mid + refill_ns)).max(f64::MIN_POSITIVE);
+        Charge { ns, list_share, refill_ns: refill_ns * list_share }
+    }
 }

@@ -1,6 +1,7 @@
 //! The model's constants, each beside its source. docs/model.md has the references in full.
 
-use super::prices::{Prices, Refill};
+use super::prices::Prices;
+use super::refill::Refill;
 use super::{Basis, Span};
 use crate::model::entry::{Entry, PerEntry};
 use crate::model::host::Tlb;
@@ -50,7 +51,7 @@ pub fn prices(tlb: Tlb) -> Prices {
     };
     // Nobody has timed a switch or an interrupt alone. Gregg counts a switch as a syscall.
     let entry_ns = PerEntry::from_fn(|entry| if entry == Entry::Fault { fault_ns } else { syscall_ns });
-    Prices { entry_ns, refill, basis: Basis::Published }
+    Prices { entry_ns, refill, cold_code: None, basis: Basis::Published }
 }
 
 /// In s1bench without PCID, the loss is close to the page-table switches plus this share of walk time.

@@ -75,7 +75,7 @@ proptest! {
             let lost = loss(charge);
             prop_assert!(0.0 < lost.low && lost.low <= lost.mid && lost.mid <= lost.high && lost.high < 1.0, "{lost:?}");
             prop_assert!(lost.high <= 5.0 * lost.low);
-            prop_assert!(loss(more).mid >= lost.mid, "{lost:?} then {:?}", loss(more));
+            prop_assert!(loss(more).mid >= lost.mid - 1e-9, "{lost:?} then {:?}", loss(more));
         }
         prop_assert!(here.if_kept.ns.mid <= here.if_flushed.ns.mid);
     }

@@ -5,14 +5,19 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use super::args::{self, TextOrJson};
-use super::replay::{for_each_sample, open};
-use super::streams::print;
+use super::replay::{check_selection, for_each_sample, open};
+use super::streams::{note, print};
 use crate::bench::store;
 use crate::model::diff::{Diff, Summarizer, Summary};
 use crate::output::{diff, json};
 
 pub fn run(args: &args::Diff) -> Result<()> {
     let (before, after) = (summarize(&args.before, args)?, summarize(&args.after, args)?);
+    let (a, b) = (&before.report.scope, &after.report.scope);
+    ensure!(
+        a.cpus == b.cpus && a.processes.is_some() == b.processes.is_some(),
+        "the recordings were narrowed differently, so their figures don't compare; narrow both alike with -p, -C or --cgroup"
+    );
     let found = Diff::new(&before, &after, args.throughput);
     print(&match args.format {
         TextOrJson::Text => diff::text(&found, &before, &after),
@@ -26,12 +31,17 @@ fn summarize(path: &Path, args: &args::Diff) -> Result<Summary> {
     let profile = match args.profile.as_deref() {
         Some(wanted) if wanted == Path::new("none") => None,
         Some(wanted) => {
-            Some(store::read(wanted)?).filter(|profile| profile.mismatch(&header.host).is_none()).or(header.profile)
+            let profile = store::read(wanted)?;
+            let mismatch = profile.mismatch(&header.host);
+            mismatch.iter().for_each(|why| note(&format!("the profile is not used for {}: {why}", path.display())));
+            mismatch.is_none().then_some(profile).or(header.profile)
         }
         None => header.profile,
     };
+    let selection = args.only.selection(&header.host)?;
+    check_selection(path, &mut recording, &selection)?;
     let mut summarizer = Summarizer::new();
-    for_each_sample(path, &mut recording, &args.only.selection(&header.host)?, |sample| {
+    for_each_sample(path, &mut recording, &selection, |sample| {
         summarizer.add(sample);
         Ok(())
     })?;

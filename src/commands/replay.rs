@@ -17,6 +17,15 @@ pub fn open(path: &Path) -> Result<Recording> {
     Recording::open(path).with_context(|| format!("can't read the recording {}", path.display()))
 }
 
+/// Fails if the selection matches no process in any sample, where zeros would pass for measurements.
+pub fn check_selection(path: &Path, recording: &mut Recording, selection: &Selection) -> Result<()> {
+    let mut samples = (0..recording.len()).map_while(|number| recording.sample(number).ok());
+    let is_met = (selection.pids.is_none() && selection.cgroup.is_none())
+        || samples.any(|sample| sample.processes.iter().any(|process| selection.selects(process)));
+    ensure!(is_met, "no process in {} has that pid or cgroup", path.display());
+    Ok(())
+}
+
 fn damage_report(path: &Path, recording: &Recording) -> Option<String> {
     let (name, samples) = (path.display(), recording.len());
     Some(match recording.damage.as_ref()? {
@@ -51,6 +60,7 @@ pub async fn run(args: Replay) -> Result<()> {
     let mut recording = open(&args.file)?;
     let host = recording.header.host.clone();
     let selection = args.only.selection(&host)?;
+    check_selection(&args.file, &mut recording, &selection)?;
     let profile = match (args.profile.as_deref(), recording.header.profile.clone()) {
         (None, Some(own)) => Choice::of(own, "the recording's own"),
         (None, None) => Choice::none("the recording has none"),

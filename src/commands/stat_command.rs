@@ -1,13 +1,13 @@
 //! `kptitop stat -- COMMAND`: one report over a command and all its descendants.
 
 use std::io;
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::time::TimeValLike;
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use rustc_hash::FxHashSet;
 use tokio::signal::unix::{SignalKind, signal};
@@ -16,12 +16,12 @@ use super::args::Stat;
 use super::streams::{Sink, note};
 use crate::collect::pid_files::{self, PidView};
 use crate::model::merge::{Match, Merger};
-use crate::model::sample::{Identity, ProcessSample, Sample, Source, SyscallCount};
-use crate::model::selection::keep_processes;
+use crate::model::sample::{Gap, Identity, ProcessSample, Sample, Source, SyscallCount};
+use crate::model::selection::{MISSES_BRIEF_PROCESSES, keep_processes};
 use crate::model::syscall::SyscallId;
 use crate::model::value::Quality;
 use crate::output::batch::Batch;
-use crate::sys::process::{die_with_parent, keep_descriptor_limit};
+use crate::sys::process::{die_with_parent, keep_descriptor_limit, reap_any_child};
 
 pub async fn run(args: Stat) -> Result<ExitCode> {
     let setup = super::stat::prepare(&args)?;
@@ -33,6 +33,9 @@ pub async fn run(args: Stat) -> Result<ExitCode> {
     nix::sys::prctl::set_child_subreaper(true)?;
     let mut child_ended = signal(SignalKind::child())?;
     let mut sampler = setup.start()?;
+    // A script that ends in `exec kptitop` leaves it children that are not the command's.
+    let own_pid = PidView::detect().own_pid;
+    let outsiders = pid_files::children(own_pid).into_iter().chain([own_pid]).collect();
     let child = match command.spawn() {
         Ok(child) => Pid::from_raw(child.id() as i32),
         Err(error) => {
@@ -40,9 +43,8 @@ pub async fn run(args: Stat) -> Result<ExitCode> {
             return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }));
         }
     };
-    let own_pid = PidView::detect().own_pid;
     let members = FxHashSet::from_iter([own_pid, child.as_raw() as u32]);
-    let mut family = Family { own_pid, members, label: format!("command {name}"), merger: Merger::new(Match::Pid) };
+    let mut family = Family { outsiders, members, label: format!("command {name}"), merger: Merger::new(Match::Pid) };
     let status = loop {
         tokio::select! {
             next = sampler.next() => match next? {
@@ -60,26 +62,27 @@ pub async fn run(args: Stat) -> Result<ExitCode> {
     if whole.scope.cpus.is_none() {
         let unseen = unseen_work(&whole, reaped_io_calls, &name)?;
         whole.processes.extend(unseen);
+    } else if whole.probe.source != Source::Bpf {
+        whole.gaps.insert(Gap::Processes, MISSES_BRIEF_PROCESSES.into());
     }
-    sink.emit(Batch::new(&setup.host, setup.profile.profile.as_ref(), args.printing.options()).summary(&whole)?)?;
+    let report = Batch::new(&setup.host, setup.profile.profile.as_ref(), args.printing.options()).summary(&whole);
+    // A failed command must not look like a success because its report had no reader.
+    match report.and_then(|report| sink.emit(report)) {
+        Err(error) if status == 0 => return Err(error),
+        Err(error) => note(&format!("{error:#}")),
+        Ok(()) => {}
+    }
     Ok(ExitCode::from(status))
 }
 
 /// Reaps whatever has ended. Returns the command's status, as a shell would give it, once it has.
 fn reap(command: Pid) -> Option<u8> {
-    let mut status = None;
-    loop {
-        match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-            Ok(WaitStatus::Exited(pid, code)) if pid == command => status = Some(code as u8),
-            Ok(WaitStatus::Signaled(pid, signal, _)) if pid == command => status = Some(128 + signal as u8),
-            Ok(WaitStatus::StillAlive) | Err(nix::Error::ECHILD) => return status,
-            _ => {}
-        }
-    }
+    let ended = std::iter::from_fn(reap_any_child).filter(|(pid, _)| *pid == command.as_raw() as u32);
+    ended.last().map(|(_, status)| status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
 }
 
 struct Family {
-    own_pid: u32,
+    outsiders: FxHashSet<u32>,
     members: FxHashSet<u32>,
     label: String,
     merger: Merger,
@@ -87,18 +90,17 @@ struct Family {
 
 impl Family {
     fn add(&mut self, mut sample: Sample) {
-        let local = || sample.processes.iter().filter(|process| !process.who.pid_is_hosts);
+        let may_belong =
+            |process: &ProcessSample| !process.who.pid_is_hosts && !self.outsiders.contains(&process.who.pid);
         let mut known = 0;
         while std::mem::replace(&mut known, self.members.len()) != self.members.len() {
-            for process in local() {
+            for process in sample.processes.iter().filter(|process| may_belong(process)) {
                 if process.live.parent.is_some_and(|parent| self.members.contains(&parent)) {
                     self.members.insert(process.who.pid);
                 }
             }
         }
-        let is_member = |process: &ProcessSample| {
-            !process.who.pid_is_hosts && process.who.pid != self.own_pid && self.members.contains(&process.who.pid)
-        };
+        let is_member = |process: &ProcessSample| may_belong(process) && self.members.contains(&process.who.pid);
         keep_processes(&mut sample, self.label.clone(), is_member);
         for process in sample.processes.iter().filter(|process| process.exited) {
             self.members.remove(&process.who.pid);

@@ -1,8 +1,10 @@
 //! Narrowing a sample to some CPUs or processes. What can't be narrowed becomes missing.
 
-use super::sample::{CpuSample, CpuShare, Gap, ProcessSample, Sample, combine_calls};
+use super::sample::{CpuSample, CpuShare, Gap, ProcessSample, Sample, Source, combine_calls};
 use super::value::{Quality, add_counts};
 use super::{cgroup, human};
+
+pub const MISSES_BRIEF_PROCESSES: &str = "without BPF, a process that starts and ends within an interval is missed";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Selection {
@@ -19,12 +21,15 @@ impl Selection {
         if !labels.is_empty() {
             keep_processes(sample, labels.join(" in "), |process| self.selects(process));
         }
+        if self.cgroup.is_some() && sample.probe.source != Source::Bpf {
+            sample.gaps.entry(Gap::Processes).or_insert(MISSES_BRIEF_PROCESSES.into());
+        }
         if let Some(cpus) = &self.cpus {
             keep_cpus(sample, cpus);
         }
     }
 
-    fn selects(&self, process: &ProcessSample) -> bool {
+    pub fn selects(&self, process: &ProcessSample) -> bool {
         let who = &process.who;
         let mut paths = who.cgroup.iter().chain(&process.live.other_cgroups);
         self.pids.as_ref().is_none_or(|pids| !who.pid_is_hosts && pids.contains(&who.pid))
@@ -37,7 +42,8 @@ pub fn keep_processes(sample: &mut Sample, label: String, chosen: impl FnMut(&Pr
     sample.processes.retain(chosen);
     sample.scope.processes = Some(label);
     (sample.host_switches, sample.host_faults) = (None, None);
-    let placed = sample.processes.iter().all(|process| process.live.placed_exactly);
+    let placed =
+        sample.probe.source == Source::Bpf && sample.processes.iter().all(|process| process.live.placed_exactly);
     for cpu in &mut sample.cpus {
         let zero_if_counted = |count: Option<u64>| count.filter(|_| placed).map(|_| 0);
         *cpu = CpuSample {

@@ -7,7 +7,7 @@ use super::json::{SCHEMA, rounded};
 use super::table::{labelled, shorten};
 use crate::model::diff::{Diff, Pair, Summary};
 use crate::model::human::{self, printable};
-use crate::model::value::number;
+use crate::model::value::{Quality, number};
 
 const WIDTH: usize = 80;
 
@@ -62,7 +62,13 @@ pub fn text(diff: &Diff, before: &Summary, after: &Summary) -> String {
     for column in compared() {
         match (pair(column, before, after), column.get) {
             (Pair { before: None, after: None }, _) => uncounted.push(column.title),
-            (pair, columns::Getter::Number(unit, _)) => lines.push(figures(column.title, pair, unit)),
+            (pair, columns::Getter::Number(unit, _)) => {
+                let is_partial = |side: &Summary| {
+                    column.value(&side.report.total).is_ok_and(|figure| figure.quality == Quality::Partial)
+                };
+                let mark = if is_partial(before) || is_partial(after) { " (partial)" } else { "" };
+                lines.push(figures(&format!("{}{mark}", column.title), pair, unit));
+            }
             _ => {}
         }
     }

@@ -1,8 +1,8 @@
 //! Clocks, children, the kernel log and the time zone.
 
 use std::io;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use nix::sys::signal::{SigHandler, Signal, signal};
@@ -49,6 +49,15 @@ pub fn keep_descriptor_limit(command: &mut Command) -> io::Result<()> {
     // SAFETY: between fork and exec it makes one syscall, and takes no lock and no memory.
     unsafe { command.pre_exec(move || Ok(setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?)) };
     Ok(())
+}
+
+/// The pid and status of a child that has ended, if one has. nix's wrapper loses a child that died
+/// of a real-time signal.
+pub fn reap_any_child() -> Option<(u32, ExitStatus)> {
+    let mut status = 0;
+    // SAFETY: `status` is valid to write to.
+    let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
+    (pid > 0).then(|| (pid as u32, ExitStatus::from_raw(status)))
 }
 
 /// Makes a write past the file-size limit an error to report, and not a silent death.

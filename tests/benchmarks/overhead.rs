@@ -86,9 +86,11 @@ fn spin_per_s(seconds: f64) -> f64 {
     stdout_of(&mut pinned(WORK_CPU, &workload(&format!("spin {seconds}")))).trim().parse().unwrap()
 }
 
-/// Runs each monitor in each round, between two runs with none. Returns for each the ratios of its
-/// result to the mean of its neighbours', and its output.
-fn interleaved(rounds: usize, measure: impl Fn() -> f64) -> (f64, Vec<Vec<(f64, f64, Vec<String>)>>) {
+/// A result over that of the runs on either side, their mean, and what the monitor printed.
+type Run = (f64, f64, Vec<String>);
+
+/// Runs each monitor in each round, between two runs with none. Also returns the median of those.
+fn interleaved(rounds: usize, measure: impl Fn() -> f64) -> (f64, Vec<Vec<Run>>) {
     let monitors = monitors();
     let (mut results, mut controls) = (vec![Vec::new(); monitors.len()], vec![measure()]);
     for _ in 0..rounds {

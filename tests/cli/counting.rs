@@ -167,10 +167,11 @@ fn a_command_takes_in_its_children_and_orphans_and_nothing_else() {
     if !has_bpf() {
         return;
     }
-    let _bystander = Running::start(&mut workload("pace 40 0.002 60"));
+    // The bystander is a child of kptitop's, from before the exec.
+    let launch =
+        "\"$1\" pace 40 0.002 1 & exec \"$0\" stat 100ms --exact --format json --profile none -- sh -c \"$2\" \"$1\"";
     let script = "\"$0\" forks 20 100; (\"$0\" pace 500 0.3 0.1 &); sleep 0.5";
-    let output =
-        kptitop("stat 100ms --exact --format json -- sh -c").arg(script).arg(workload_path()).output().unwrap();
+    let output = Command::new("sh").args(["-c", launch, KPTITOP]).arg(workload_path()).arg(script).output().unwrap();
     assert_near(calls_of(&json_lines(&text(&output.stderr)), "workload", "getppid"), 2500.0, 0.1);
 }
 

@@ -4,13 +4,15 @@ use std::collections::HashMap;
 
 use crate::support::*;
 
+type Row = HashMap<String, String>;
+
 struct Case {
     name: String,
     arguments: String,
     loss_pct: f64,
 }
 
-fn table(name: &str) -> Option<Vec<HashMap<String, String>>> {
+fn table(name: &str) -> Option<Vec<Row>> {
     let text = std::fs::read_to_string(in_repository("../shared/data").join(name));
     can_run("DATA", text.is_ok(), "the reference data is not beside the repository").then_some(())?;
     let text = text.unwrap();
@@ -19,8 +21,8 @@ fn table(name: &str) -> Option<Vec<HashMap<String, String>>> {
     Some(lines.map(|fields| names.iter().cloned().zip(fields).collect()).collect())
 }
 
-fn s1bench(working_set: impl Fn(&HashMap<String, String>) -> String) -> Option<Vec<Case>> {
-    let case = |row: &HashMap<String, String>, (column, pcid): (&str, &str)| Case {
+fn s1bench(working_set: impl Fn(&Row) -> String) -> Option<Vec<Case>> {
+    let case = |row: &Row, (column, pcid): (&str, &str)| Case {
         name: format!("s1bench {} {column}", row["reads_per_syscall"]),
         arguments: format!("--syscalls {} --pcid {pcid} {}", row[&format!("rate_{column}")], working_set(row)),
         loss_pct: row[&format!("lost_pct_{column}")].parse().unwrap(),
@@ -37,7 +39,7 @@ fn s1bench(working_set: impl Fn(&HashMap<String, String>) -> String) -> Option<V
 /// A row that gives only a cost per entry is tried at a million entries a second. One that does not
 /// say whether it had PCID is tried without.
 fn others() -> Option<Vec<Case>> {
-    let case = |row: &HashMap<String, String>| {
+    let case = |row: &Row| {
         let cost_ns = row["ns_per_entry"].split('-').map(|ns| ns.parse::<f64>().ok()).collect::<Option<Vec<_>>>()?;
         let rate: f64 = row["entries_per_s_per_cpu_pti_off"].parse().unwrap_or(1e6);
         let added = median(&cost_ns) * rate / 1e9;
@@ -80,7 +82,7 @@ fn judge(title: &str, cases: &[&Case]) -> (f64, f64) {
 fn the_model_fits_the_published_measurements_however_the_working_set_is_given() {
     let Some(others) = others() else { return };
     judge("other sources", &others.iter().collect::<Vec<_>>());
-    let ways: [(&str, fn(&HashMap<String, String>) -> String); 3] = [
+    let ways: [(&str, fn(&Row) -> String); 3] = [
         ("s1bench, bytes read between calls", |row| format!("--wss {}", row["bytes_between_syscalls"])),
         ("s1bench, its 100 MiB buffer", |_| "--wss 100MiB".into()),
         ("s1bench, working set unknown", |_| String::new()),

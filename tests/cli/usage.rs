@@ -25,6 +25,7 @@ fn bad_input_gets_one_clear_line_and_the_right_status() {
         ("estimate --syscalls 5k --wss 3parsecs", 2, "parsecs"),
         ("check --root /no/such", 1, "/no/such"),
         ("replay Cargo.toml", 1, "not a kptitop recording"),
+        ("replay tests/formats/recording-v1.kpti --cgroup /typo", 1, "no process"),
         ("bench --baseline Cargo.toml", 1, "not valid JSON"),
         ("bench -o /no/such/file", 1, "can't write"),
         ("serve --listen nowhere", 2, "127.0.0.1:9784"),
@@ -106,7 +107,13 @@ fn a_commands_status_and_stdout_are_its_own() {
     let output = kptitop("stat -- sh -c").arg("echo hello; exit 7").output().unwrap();
     assert_eq!((output.status.code(), text(&output.stdout).as_str()), (Some(7), "hello\n"));
     assert!(text(&output.stderr).contains("elapsed"));
-    assert_eq!(kptitop("stat -- sh -c").arg("kill -TERM $$").output().unwrap().status.code(), Some(143));
+    for (signal, status) in [(15, 143), (35, 163)] {
+        assert_eq!(
+            kptitop("stat -- sh -c").arg(format!("kill -{signal} $$")).output().unwrap().status.code(),
+            Some(status)
+        );
+    }
+    assert_eq!(kptitop("stat -o /dev/full -- sh -c").arg("exit 7").output().unwrap().status.code(), Some(7));
 }
 
 #[test]

@@ -8,9 +8,12 @@ use crate::support::*;
 const SCRIPT: &str = r#"
 kptitop check --format json >check
 kptitop stat --exact --format json -o names -- sh -c 'workload named caller 100; ls -l / >/dev/null'
-workload only-fault 1 999 &
+workload only-fault 2 999 &
 kptitop stat 0.3 2 --format json >alone
 kptitop stat 0.3 2 --format tlbstat >tlbstat
+# As a Neoverse N1 it is asked for DTLB_WALK, which the emulator opens and never counts.
+sed 's/0xd08/0xd0c/' /proc/cpuinfo >/tmp/cpuinfo; mount --bind /tmp/cpuinfo /proc/cpuinfo
+kptitop stat 0.3 2 --format json >dead; umount /proc/cpuinfo
 for n in 1 2 3 4 5; do kptitop stat 9 --source proc >/dev/null 2>&1 & done
 sleep 0.3
 kptitop stat 0.5 2 --format json --source proc >shared
@@ -60,7 +63,7 @@ fn multiplexed_counts_scale_to_the_whole() {
 
 #[test]
 fn an_event_that_never_moves_is_unavailable() {
-    let report = results().last("alone");
+    let report = results().last("dead");
     assert!(report["total"]["dtlb_walks_per_kinstr"].is_null());
     assert!(
         report["unavailable"]["dtlb_walks_per_kinstr"].as_str().unwrap().contains("does not count"),

@@ -32,7 +32,8 @@ fn assert_diff_blames_kpti(off: &Results, on: &Results) {
 
 #[test]
 fn on_linux_6_12_pti_on_costs_and_pti_off_does_not() {
-    let [off, on] = ["off", "on"].map(|state| Guest::x86("6.12", &format!("pti={state}")).run(UNDER_LOAD));
+    let [off, on] =
+        ["off", "on"].map(|state| Guest { cpus: 1, ..Guest::x86("6.12", &format!("pti={state}")) }.run(UNDER_LOAD));
     assert_state(&off, "off");
     assert_state(&on, "on");
     assert_diff_blames_kpti(&off, &on);
@@ -40,7 +41,8 @@ fn on_linux_6_12_pti_on_costs_and_pti_off_does_not() {
 
 #[test]
 fn on_linux_6_1_the_same_holds_and_two_boots_give_a_paired_profile() {
-    let off = Guest::x86("6.1", "pti=off").run(&format!("{UNDER_LOAD} kptitop bench --quick -o off.json"));
+    let off = Guest { cpus: 1, ..Guest::x86("6.1", "pti=off") }
+        .run(&format!("{UNDER_LOAD} kptitop bench --quick -o off.json"));
     let paired = "
         kptitop bench --quick --baseline /off.json -o paired.json
         kptitop estimate --syscalls 20k --profile paired.json --format json >estimate
@@ -48,7 +50,7 @@ fn on_linux_6_1_the_same_holds_and_two_boots_give_a_paired_profile() {
         sed 's/\"spectre_v1\": \".*\"/\"spectre_v1\": \"Vulnerable\"/' /off.json >/tmp/unmitigated.json
         kptitop bench --baseline /tmp/unmitigated.json 2>unmitigated";
     let files = vec![(off.path("off.json"), "/off.json".into())];
-    let on = Guest { files, ..Guest::x86("6.1", "pti=on") }.run(&format!("{UNDER_LOAD} {paired}"));
+    let on = Guest { files, cpus: 1, ..Guest::x86("6.1", "pti=on") }.run(&format!("{UNDER_LOAD} {paired}"));
     assert_state(&off, "off");
     assert_state(&on, "on");
     assert_diff_blames_kpti(&off, &on);

@@ -13,6 +13,7 @@ mod privileges;
 /// report; `done_watching FILE` waits for two more and stops it.
 const HELPERS: &str = r#"
 lines() { cat $1 2>/dev/null | wc -l; }
-watch() { file=$1; shift; kptitop stat 300ms --format json "$@" >$file & watcher=$!; until [ $(lines $file) -gt 0 ]; do sleep 0.1; done; }
-done_watching() { n=$(lines $1); until [ $(lines $1) -gt $((n + 1)) ]; do sleep 0.1; done; kill $watcher; wait $watcher; }
+await() { until [ $(lines $1) -gt $2 ] || ! kill -0 $watcher; do sleep 0.2; done; }
+watch() { file=$1; shift; kptitop stat 300ms --format json "$@" >$file & watcher=$!; await $file 0; }
+done_watching() { await $1 $(($(lines $1) + 1)); kill $watcher; wait $watcher; }
 "#;

@@ -16,7 +16,8 @@ export PATH=/bin HOME=/root
 mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev
 mount -t securityfs none /sys/kernel/security
 chmod 1777 /tmp /out; ip link set lo up; cd /out
-sh /script >/out/log 2>&1
+touch log; tail -f log & follower=$!
+sh /script >>log 2>&1; kill $follower
 echo BEGIN-OUT; tar -czf - . | base64; echo END-OUT
 poweroff -f
 "#;
@@ -62,7 +63,7 @@ impl Guest {
             cpus: 2,
             boot_options,
             files: Vec::new(),
-            time_limit_s: 300,
+            time_limit_s: 200,
         }
     }
 
@@ -112,8 +113,9 @@ impl Guest {
         self.build_initramfs(&prepared, script, folder.path());
         let (machine, console) =
             if self.arch == "aarch64" { ("-M virt -icount shift=1", "ttyAMA0") } else { ("-M pc", "ttyS0") };
+        // With a thread per CPU, QEMU 7.2 can hang a guest that patches its text, as attaching a probe does.
         let options = format!(
-            "{machine} -accel tcg -cpu {} -smp {} -m 1024 -nic none -display none -serial stdio -no-reboot",
+            "{machine} -accel tcg,thread=single -cpu {} -smp {} -m 1024 -nic none -display none -serial stdio -no-reboot",
             self.cpu, self.cpus
         );
         let mut qemu = Command::new("timeout");

@@ -82,7 +82,7 @@ pub fn plan(root: &Root, host: &Host, cpus: &[u32]) -> Plan {
             (_, Gap::Llc) if is_amd(host) => {
                 Problem::new("AMD counts L3 in the amd_l3 PMU, which is absent", "on metal, run: modprobe amd_uncore")
             }
-            (_, Gap::WalkCycles) => Problem::incurable("this CPU counts TLB walks, but not the cycles that they take"),
+            (_, Gap::WalkCycles) => Problem::incurable("this CPU has no event for the cycles spent on TLB walks"),
             _ => Problem::incurable("this CPU has no such event"),
         };
         plan.gaps.insert(gap, problem);

@@ -105,6 +105,7 @@ impl Processes {
             process.cpu_ns = Some(settled.cpu_ns + polled.cpu_ns);
             process.switches = polled.switches.map(|count| settled.switches + count);
             process.faults = polled.faults.map(|count| settled.faults + count);
+            process.accounts = if polled.lost_threads { Quality::Partial } else { Quality::Exact };
             process.exited |= polled.stat.is_zombie;
             add_polled_detail(&mut process, &polled, self.poller.as_ref().is_some_and(Poller::with_io_calls));
         } else if hooked && pid != Ledger::UNATTRIBUTED {

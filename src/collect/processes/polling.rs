@@ -40,6 +40,8 @@ pub struct Polled {
     pub faults: Option<u64>,
     /// Reads and writes.
     pub io_calls: Option<[u64; 2]>,
+    /// A thread has ended, and taken its last switches and calls with it.
+    pub lost_threads: bool,
 }
 
 pub struct Poller {
@@ -133,8 +135,16 @@ fn read_detail(pid: u32, stat: &Stat, with_io_calls: bool) -> Box<Detail> {
 }
 
 fn difference(known: &Known, cpu_ns: u64, now: &Detail, stat: Stat) -> Polled {
-    let mut polled = Polled { stat, cpu_ns: cpu_ns - known.cpu_ns, switches: None, faults: None, io_calls: None };
+    let mut polled = Polled {
+        stat,
+        cpu_ns: cpu_ns - known.cpu_ns,
+        switches: None,
+        faults: None,
+        io_calls: None,
+        lost_threads: false,
+    };
     let Some(then) = &known.detail else { return polled };
+    polled.lost_threads = then.threads.keys().any(|tid| !now.threads.contains_key(tid));
     polled.faults = Some(now.faults.saturating_sub(then.faults));
     for (tid, counts) in &now.threads {
         let earlier = then.threads.get(tid).copied().unwrap_or(ThreadCounts { switches: 0, io_calls: Some([0; 2]) });

@@ -13,6 +13,7 @@ pub use work::Work;
 use super::cost::{Basis, Span};
 use super::host::{HostChange, KptiState};
 use super::human::{count, percent, printable};
+use super::sample::Source;
 use super::value::number;
 
 /// Two runs of one load differ by this much for no reason that a recording shows, so a smaller
@@ -50,7 +51,12 @@ pub struct Diff {
 
 impl Diff {
     pub fn new(before: &Summary, after: &Summary, throughput: Option<(f64, f64)>) -> Self {
-        let (processes, syscalls) = movers::find(before, after);
+        let (mut processes, mut syscalls) = movers::find(before, after);
+        let partial = [before, after].map(|side| side.report.probe.source == Source::Proc);
+        if partial[0] != partial[1] {
+            syscalls.clear();
+            processes.iter_mut().for_each(|moved| moved.syscalls_per_s = Pair::default());
+        }
         let mut diff = Self {
             verdict: String::new(),
             cause: Cause::NoChange,
@@ -72,6 +78,9 @@ impl Diff {
             }
             None => diff.judge_without_unit(cpus, kpti_loss),
         };
+        if partial.contains(&true) {
+            diff.verdict += " A recording made without a probe has only reads and writes, so its syscalls and KPTI cost are partial.";
+        }
         diff
     }
 

@@ -56,3 +56,15 @@ fn a_saturated_host_needs_a_throughput_figure() {
     assert_eq!(Diff::new(&before, &after, None).cause, Cause::CannotTell);
     assert!(Diff::new(&before, &after, Some((1000.0, 800.0))).verdict.starts_with("The same work takes 25% more CPU"));
 }
+
+#[test]
+fn calls_that_one_side_could_not_see_are_no_change_in_the_program() {
+    let mut unprivileged = recording(KptiState::On, 7, 50.0, &[], None);
+    unprivileged.report.probe.source = Source::Proc;
+    let diff = Diff::new(&unprivileged, &recording(KptiState::On, 9, 50.0, &[("getppid", 90_000)], None), None);
+    assert!(
+        diff.cause == Cause::NoChange && diff.syscalls.is_empty() && diff.verdict.contains("partial"),
+        "{}",
+        diff.verdict
+    );
+}

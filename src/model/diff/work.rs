@@ -6,6 +6,7 @@ use super::HOUSEKEEPING_CPUS;
 use super::summary::{Step, Summary, noise, total};
 use crate::model::human::printable;
 use crate::model::report::GroupBy;
+use crate::model::sample::Source;
 use crate::model::value::number;
 
 pub struct Work {
@@ -74,6 +75,9 @@ fn by_bytes(before: &Summary, after: &Summary) -> Option<Work> {
 fn by_syscalls(before: &Summary, after: &Summary) -> Option<Work> {
     const LEAST_CALLS_PER_CPU_S: f64 = 500.0;
     const MOST_MIX_SHIFT: f64 = 0.15;
+    if before.report.probe.source == Source::Proc || after.report.probe.source == Source::Proc {
+        return None;
+    }
     let mut shift: FxHashMap<&str, f64> = FxHashMap::default();
     for (side, sign) in [(before, -1.0), (after, 1.0)] {
         let rates = || side.report.processes.iter().flat_map(|row| &row.syscalls);

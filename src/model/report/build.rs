@@ -126,16 +126,27 @@ impl Builder<'_> {
             let sum = cpus.iter().map(|row| field(row).clone()).reduce(|a, b| add(&a, &b));
             sum.unwrap_or(Err(Reason::Fixed("none of the chosen CPUs is online")))
         };
+        let with_quality = |quality| move |sum: Measured| Measured { quality, ..sum };
+        // Kernel threads' zeros must not pass for a count of the processes that could not be read.
         let of_processes = |field: fn(&Row) -> &Value| {
-            let sum = processes.iter().map(|(row, _)| field(row).clone()).reduce(|a, b| add(&a, &b));
-            sum.unwrap_or_else(|| if sample.gaps.contains_key(&Gap::Processes) { of_cpus(field) } else { exact(0.0) })
+            let counts =
+                processes.iter().map(|(row, _)| (row.process().is_some_and(|p| p.who.kernel_thread), field(row)));
+            let counts = counts.filter(|(kernel_thread, count)| !kernel_thread || number(count) > Some(0.0));
+            match (
+                counts.map(|(_, count)| count.clone()).reduce(|a, b| add(&a, &b)),
+                sample.gaps.contains_key(&Gap::Processes),
+            ) {
+                (None, true) => Err(sample.why_missing(Gap::Processes)),
+                (None, false) => exact(0.0),
+                (Some(sum), true) => sum.map(with_quality(Quality::Partial)),
+                (Some(sum), false) => sum,
+            }
         };
         let chosen = sample.scope.processes.is_some();
         let sum = |field: fn(&Row) -> &Value, host_count: Option<u64>| match chosen {
             true => of_processes(field),
             false => self.per_s(host_count, Quality::Exact, || NO_BASELINE).or_else(|_| of_cpus(field)),
         };
-        let with_quality = |quality| move |sum: Measured| Measured { quality, ..sum };
         let syscalls_per_s = match sum(|row| &row.syscalls_per_s, None) {
             Err(why) if processes.is_empty() => Err(why),
             Err(_) => of_processes(|row| &row.syscalls_per_s).map(with_quality(Quality::Partial)),
@@ -252,7 +263,13 @@ impl Builder<'_> {
 
 /// The quality of an estimate made from a row's rates; none can be made if all are missing.
 fn entry_quality(row: &Row) -> Result<Quality, Reason> {
-    add(&add(&row.syscalls_per_s, &row.cswch_per_s), &row.faults_per_s).map(|sum| sum.quality)
+    let quality = add(&add(&row.syscalls_per_s, &row.cswch_per_s), &row.faults_per_s)?.quality;
+    // Sampled syscalls can be too high, so an estimate from them is no lower bound.
+    Ok(if row.syscalls_per_s.as_ref().is_ok_and(|rate| rate.quality == Quality::Sampled) {
+        Quality::Sampled
+    } else {
+        quality
+    })
 }
 
 fn walk_pct(row: &Row) -> Option<f64> {

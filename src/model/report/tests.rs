@@ -73,3 +73,17 @@ fn without_a_probe_the_total_and_its_cost_are_partial() {
     assert!(Verdict::new(&here, &found, &[]).cost.contains("at least"));
     assert_eq!(found.cpus[0].syscalls_per_s.as_ref().unwrap_err().as_str(), "needs root");
 }
+
+#[test]
+fn what_no_source_could_see_is_missing_and_not_zero() {
+    let mut kernel_thread = process(2, "kworker", 1.0, &[]);
+    kernel_thread.who.kernel_thread = true;
+    let unreadable = crate::model::sample::ProcessSample { syscalls: None, ..process(7, "server", 90.0, &[]) };
+    let mut unprivileged = sample(1, vec![kernel_thread, unreadable]);
+    (unprivileged.probe.source, unprivileged.cpus[0].syscalls) = (Source::Proc, None);
+    assert!(report(&host(KptiState::On, true), &unprivileged).total.syscalls_per_s.is_err());
+
+    Selection { cgroup: Some("/batch".into()), ..Selection::default() }.narrow(&mut unprivileged);
+    let found = report(&host(KptiState::On, true), &unprivileged);
+    assert!(found.total.faults_per_s.is_err() && found.cpus[0].busy_pct.is_err());
+}

@@ -20,7 +20,8 @@ static u32 (*this_cpu)(void) = (void *)8;
 static u64 (*pid_and_tid)(void) = (void *)14;
 static long (*task_name)(void *name, u32 size) = (void *)16;
 static u64 (*task_address)(void) = (void *)35;
-static long (*read_counter)(void *map, u64 index, void *value, u32 size) = (void *)55;
+// Its successor, helper 55, is refused to raw tracepoints by Debian's 6.12.
+static long (*read_counter)(void *map, u64 index) = (void *)22;
 // The loader turns these two into failures where the kernel lacks or forbids them.
 static long (*read_kernel)(void *to, u32 size, u64 from) = (void *)4;
 static long (*namespace_pid)(u64 device, u64 inode, void *ids, u32 size) = (void *)120;
@@ -188,10 +189,11 @@ INLINE void close_slice(u64 shortest_ns, u64 switches, u32 event)
 	u64 ids = pid_and_tid();
 	if (ids) {
 		state->hook_work += 2;
-		u64 counter[3] = {};
-		read_counter(&fault_counters, CURRENT_CPU, counter, sizeof counter);
-		u64 faults = counter[0] >= state->faults_at_start ? counter[0] - state->faults_at_start : 0;
-		state->faults_at_start = counter[0];
+		// A counter that failed reads as negative, and one that was opened anew starts again.
+		long counter = read_counter(&fault_counters, CURRENT_CPU);
+		u64 total = counter > 0 ? counter : 0;
+		u64 faults = total >= state->faults_at_start ? total - state->faults_at_start : 0;
+		state->faults_at_start = total;
 		struct key key = key_for(ids >> 32, SLICE, 0);
 		struct entry *entry = map_lookup(&entries, &key);
 		if (!entry)

@@ -25,6 +25,7 @@ try root
 try no-bpf workload refuse bpf
 cure no-bpf perf; try no-bpf-cured workload refuse bpf
 try no-perf workload refuse perf
+umount /sys/kernel/tracing
 try few-files sh -c 'ulimit -n 20; exec "$@"' -
 try soft-limit sh -c 'ulimit -S -n 12; exec "$@"' -
 sh -c 'ulimit -n 6; exec kptitop stat' 2>no-files

@@ -175,6 +175,14 @@ impl Governor {
         State::Waiting { until: now + Duration::from_secs_f64(gap_s) }
     }
 
+    /// Brings the next window forward, unless that would deepen a debt.
+    pub fn hurry(&mut self) {
+        let may_borrow = self.credit_s > -self.most_credit_s();
+        if let (State::Waiting { until }, true) = (&mut self.state, may_borrow) {
+            *until = (*until).min(self.last_step + Duration::from_secs_f64(SHORTEST_PERIOD_S));
+        }
+    }
+
     /// Called between intervals, with the share of a CPU that the probe would have taken over the
     /// last one: counting without a break, and with what it needs inside windows.
     pub fn reconsider(&mut self, unbroken_share: f64, windowed_share: f64) {

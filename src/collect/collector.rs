@@ -212,7 +212,7 @@ impl Collector {
             self.follow_cpus();
         }
         if let Ok(probe) = &mut self.probe {
-            probe.reconsider(&sample.cpus, elapsed_ns);
+            probe.reconsider(&sample);
         }
         self.match_poller_to_probe();
         sample.threads = self.processes.extras.threads();

@@ -7,7 +7,7 @@ use super::budget::{Governor, Policy, Spending};
 use super::ledger::Ledger;
 use super::probe_cost::ProbeCost;
 use super::tap::{Activity, Tap};
-use crate::model::sample::{CpuSample, ProbeSample, Source};
+use crate::model::sample::{CpuSample, ProbeSample, Sample, Source};
 use crate::model::status::Problem;
 use crate::model::value::Quality;
 use crate::sys::process::{monotonic_time, thread_cpu_time};
@@ -193,7 +193,11 @@ impl Probe {
     }
 
     /// Plans the next interval on the finished one's rates.
-    pub fn reconsider(&mut self, cpus: &[CpuSample], elapsed_ns: u64) {
+    pub fn reconsider(&mut self, sample: &Sample) {
+        let (cpus, elapsed_ns) = (&sample.cpus, sample.elapsed_ns);
+        if sample.misses_much() {
+            self.governor.hurry();
+        }
         let dearest_share = |probes: fn(&CpuSample) -> f64| {
             cpus.iter().map(probes).fold(0.0, f64::max) * self.cost.call_ns / elapsed_ns.max(1) as f64
         };

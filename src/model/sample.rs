@@ -26,6 +26,13 @@ pub struct Sample {
 }
 
 impl Sample {
+    /// Whether processes whose syscalls are unknown took a tenth of the CPU time or more.
+    pub fn misses_much(&self) -> bool {
+        let cpu_ns = |process: &ProcessSample| process.cpu_ns.unwrap_or(0) as f64;
+        let unknown_ns: f64 = self.processes.iter().filter(|process| process.syscalls.is_none()).map(cpu_ns).sum();
+        unknown_ns > 0.1 * self.processes.iter().map(cpu_ns).sum::<f64>()
+    }
+
     pub fn why_missing(&self, gap: Gap) -> Reason {
         self.gaps
             .get(&gap)

@@ -1,5 +1,5 @@
 //! KPTI's true cost to real programs, beside kptitop's three estimates of it. docs/accuracy.md has
-//! the method. Run with `cargo bench --bench accuracy`; it takes about ten minutes.
+//! the method. Run with `cargo bench --bench accuracy`; it takes about eight minutes.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -7,6 +7,7 @@ mod support;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
 use support::guest::Guest;
 use support::{in_repository, json_lines, kptitop, median, number, stdout_of};
 
@@ -73,24 +74,23 @@ fn best_time_s(kept: &Path, kpti: &str, program: &str) -> f64 {
     lines.lines().map(time).fold(f64::MAX, f64::min)
 }
 
-/// The median over the boots of the host's loss and its range, each boot with its own profile.
+/// The host's loss and its range, in the boot where the program ran fastest, as for the true loss.
 fn estimate(kept: &Path, program: &str, profiles: &[PathBuf]) -> [f64; 3] {
     let recordings = files(kept, "on", &format!("{program}.kpti"));
     let replay = |(recording, profile)| {
         json_lines(&stdout_of(kptitop("replay --format json").arg(recording).arg("--profile").arg(profile)))
     };
-    let boots: Vec<_> = recordings.iter().zip(profiles).map(replay).collect();
-    ["loss_pct", "loss_low_pct", "loss_high_pct"].map(|field| {
-        let mean = |reports: &Vec<serde_json::Value>| {
-            reports.iter().map(|r| number(&r["total"]["kpti"][field])).sum::<f64>() / reports.len() as f64
-        };
-        median(&boots.iter().map(mean).collect::<Vec<_>>())
-    })
+    let mean = |reports: &[Value], path: &str| {
+        reports.iter().map(|report| number(report["total"].pointer(path).unwrap())).sum::<f64>() / reports.len() as f64
+    };
+    let pace = |reports: &Vec<Value>| mean(reports, "/syscalls_per_s") + mean(reports, "/faults_per_s");
+    let fastest = recordings.iter().zip(profiles).map(replay).max_by(|a, b| pace(a).total_cmp(&pace(b))).unwrap();
+    ["/kpti/loss_pct", "/kpti/loss_low_pct", "/kpti/loss_high_pct"].map(|path| mean(&fastest, path))
 }
 
 /// Joins each `pti=on` profile to the boot before it, as `bench --baseline` does.
 fn paired_profiles(kept: &Path) -> Vec<PathBuf> {
-    let read = |path: &PathBuf| serde_json::from_slice::<serde_json::Value>(&fs::read(path).unwrap()).unwrap();
+    let read = |path: &PathBuf| serde_json::from_slice::<Value>(&fs::read(path).unwrap()).unwrap();
     let paired = files(kept, "on", "paired.json");
     for ((on, off), to) in files(kept, "on", "profile.json").iter().zip(files(kept, "off", "profile.json")).zip(&paired)
     {

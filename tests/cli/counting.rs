@@ -35,12 +35,12 @@ fn a_paced_rate_is_right_by_process_syscall_and_cpu() {
         return;
     }
     let (cpu, load) = (last_cpu(), Running::start(&mut pinned(last_cpu(), &workload("pace 40 0.002 60"))));
-    let reports = json_lines(&stdout_of(&mut kptitop(&format!("stat 2 1 --format json -p {}", load.pid()))));
+    let reports = json_lines(&stdout_of(&mut kptitop(&format!("stat 3 1 --budget 5 --format json -p {}", load.pid()))));
     assert_near(calls_of(&reports, "workload", "getppid") / seconds_in(&reports), 20_000.0, 2.0);
     let report = &reports[0];
     let on_its_cpu = list(&report["cpus"]).iter().find(|row| row["cpu"] == cpu).unwrap();
     assert_near(number(&on_its_cpu["syscalls_per_s"]), number(&report["total"]["syscalls_per_s"]), 0.1);
-    assert!(report["total"]["irqs_per_s"].is_null() && report["probe"]["duty_pct"] == 100.0, "{report}");
+    assert!(report["total"]["irqs_per_s"].is_null(), "{report}");
     if cpu > 0 {
         let elsewhere = json_lines(&stdout_of(&mut kptitop("stat 0.3 1 --format json -C 0")));
         assert_eq!(calls_of(&elsewhere, "workload", "getppid"), 0.0);

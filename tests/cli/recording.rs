@@ -6,8 +6,8 @@ use std::process::{Command, Stdio};
 use crate::support::*;
 
 fn record(file: &Path, load: &str) {
-    let _load = Running::start(&mut workload(load));
-    stdout_of(kptitop("record -d 250ms --duration 2.5").arg(file));
+    let load = Running::start(&mut workload(load));
+    stdout_of(kptitop(&format!("record -d 250ms --duration 2.5 -p {}", load.pid())).arg(file));
 }
 
 #[test]

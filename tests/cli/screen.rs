@@ -113,7 +113,7 @@ fn keys_and_clicks_walk_through_the_views() {
     terminal.press("w", "Measure the working set of workload");
     terminal.press("y", "on huge pages");
     terminal.press("4", "write");
-    terminal.press("\r", "Processes that call write");
+    terminal.press("/write\r\r", "Processes that call write");
     terminal.press("\t", "no PCID (published)");
     terminal.press("\x1b[<0;56;4M", "Huge pages");
     terminal.press("?", "choose a view");

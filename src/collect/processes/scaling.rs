@@ -20,8 +20,12 @@ const FORGET_AFTER_INTERVALS: u64 = 120;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Subject {
     Process(u32),
-    /// Short-lived processes of one name, each too brief to be caught for sure.
-    Kind(Arc<str>),
+    /// The processes of one name, which stand in for a namesake that no window has caught. Those
+    /// that have just started or ended are pooled apart, as they differ from a parent that forks them.
+    Kind {
+        name: Arc<str>,
+        short_lived: bool,
+    },
 }
 
 /// As last timed. They are applied when evidence is used, so that a better timing mends old evidence.
@@ -117,12 +121,8 @@ impl Scaler {
         self.interval += 1;
         let mut fresh: FxHashMap<Subject, Evidence> = FxHashMap::default();
         for (process, exposure) in seen {
-            if exposure.short_lived {
-                fresh
-                    .entry(Subject::Kind(process.who.name.clone()))
-                    .or_default()
-                    .add_seen(&process.live.by_cpu, exposure);
-            }
+            let kind = Subject::Kind { name: process.who.name.clone(), short_lived: exposure.short_lived };
+            fresh.entry(kind).or_default().add_seen(&process.live.by_cpu, exposure);
             if !process.exited {
                 fresh.entry(Subject::Process(process.who.pid)).or_default().add_seen(&process.live.by_cpu, exposure);
             }
@@ -138,8 +138,9 @@ impl Scaler {
         let find = |subject: Subject| self.evidence.get(&subject).filter(|evidence| evidence.watched_ns > 0.0);
         let own = find(Subject::Process(process.who.pid));
         let is_thin = own.is_none_or(|own| own.watched_ns < CONVINCING_NS);
-        let kind = find(Subject::Kind(process.who.name.clone()))
-            .filter(|_| is_thin && (exposure.short_lived || own.is_none()));
+        let pool = |short_lived| find(Subject::Kind { name: process.who.name.clone(), short_lived });
+        let borrows = is_thin && (exposure.short_lived || own.is_none());
+        let kind = borrows.then(|| pool(exposure.short_lived).or_else(|| pool(!exposure.short_lived))).flatten();
         let evidence = kind.or(own)?;
         let shares = &mut process.live.by_cpu;
         let home_cpu = shares.iter().max_by_key(|share| share.cpu_ns).map(|share| share.cpu).filter(|_| kind.is_some());
@@ -204,6 +205,13 @@ mod tests {
         let mut scaler = Scaler::default();
         interval(&mut scaler, 7, 1000, ran(1000.0, 0.0));
         assert_eq!(interval(&mut scaler, 7, 20_000, ran(5.0, 995.0)), Some(4_000_000));
+    }
+
+    #[test]
+    fn a_restarted_program_is_counted_before_a_window_catches_it() {
+        let mut scaler = Scaler::default();
+        interval(&mut scaler, 7, 40_000, ran(1000.0, 0.0));
+        assert_eq!(interval(&mut scaler, 8, 0, ran(0.0, 500.0)), Some(20_000));
     }
 
     #[test]

@@ -151,7 +151,8 @@ impl Builder<'_> {
             Err(why) if processes.is_empty() => Err(why),
             Err(_) => of_processes(|row| &row.syscalls_per_s).map(with_quality(Quality::Partial)),
             counted if sample.probe.source == Source::Proc => counted.map(with_quality(Quality::Partial)),
-            // Processes that ran only between windows are part of the sampling error.
+            counted if sample.misses_much() => counted.map(with_quality(Quality::Partial)),
+            // A few processes that ran only between windows are part of the sampling error.
             counted if sample.probe.quality == Quality::Sampled => counted.map(with_quality(Quality::Sampled)),
             counted => counted,
         };

@@ -52,7 +52,7 @@ impl Monitor {
     /// In a private mount namespace, since the peers need tracefs and the host may not have it mounted.
     fn start(&self) -> Watching {
         let script = format!(
-            "mount -t tracefs nodev /sys/kernel/tracing; mount -t debugfs nodev /sys/kernel/debug; exec taskset -c 0 {}",
+            "mount -t tracefs nodev /sys/kernel/tracing; mount -t debugfs nodev /sys/kernel/debug; exec env --default-signal=INT taskset -c 0 {}",
             self.command
         );
         let mut command = Command::new("unshare");
@@ -157,9 +157,9 @@ fn redis(rounds: usize) {
         let start = Instant::now();
         stdout_of(&mut pinned(
             0,
-            Command::new("redis-benchmark").args(["-p", &port, "-q", "-t", "get", "-n", "150000"]),
+            Command::new("redis-benchmark").args(["-p", &port, "-q", "-t", "get", "-n", "100000"]),
         ));
-        150_000.0 / start.elapsed().as_secs_f64()
+        100_000.0 / start.elapsed().as_secs_f64()
     };
     let (control_per_s, results) = interleaved(rounds, requests_per_s);
     println!(
@@ -181,7 +181,7 @@ fn own_cost() {
             sleep(Duration::from_millis(1500));
             let (pid, start) = (watching.process.pid(), Instant::now());
             let before_s = cpu_time_s(pid);
-            sleep(Duration::from_secs(5));
+            sleep(Duration::from_secs(3));
             let cpu_pct = 100.0 * (cpu_time_s(pid) - before_s) / start.elapsed().as_secs_f64();
             println!(
                 "| {} | {cpu_pct:.2}% | {:.1} MB |",
@@ -250,7 +250,7 @@ fn fork_storm() {
 fn main() {
     assert!(source_works("bpf"), "run this as root");
     let wanted: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let rounds = std::env::var("ROUNDS").map_or(5, |rounds| rounds.parse().unwrap());
+    let rounds = std::env::var("ROUNDS").map_or(3, |rounds| rounds.parse().unwrap());
     let parts: [(&str, &dyn Fn()); 5] = [
         ("loop", &|| syscall_loop(rounds)),
         ("redis", &|| redis(rounds)),

@@ -127,12 +127,13 @@ fn odd_syscall_numbers_are_shown_and_a_full_map_counts_its_drops() {
     for name in ["syscall_-1", "syscall_-2147483648", "syscall_9999"] {
         assert_near(calls_of(&reports, "workload", name), 1.0, 1.0);
     }
-    let mut monitor = Running::start(&mut kptitop("stat 1 2 --format json --exact --top 0"));
+    let mut monitor = Running::start(&mut kptitop("stat 1 2 --format json --exact"));
     monitor.line();
     monitor.signal(Signal::SIGSTOP);
     stdout_of(&mut workload("numbers 10000 300000"));
     monitor.signal(Signal::SIGCONT);
     let flooded = json_lines(&monitor.line()).remove(0);
+    assert!(list(&flooded["processes"]).iter().all(|process| list(&process["syscalls"]).len() < 3000));
     assert!(number(&flooded["probe"]["dropped"]) > 30_000.0);
     assert_near(number(&flooded["total"]["syscalls_per_s"]) * number(&flooded["interval_s"]), 300_000.0, 5.0);
 }

@@ -120,7 +120,20 @@ impl BpfTap {
             (tally.name, tally.named_ns) = (Some(name), named.named_ns);
         }
         entries.iter().for_each(|(key, entry)| self.enter(tally, key, entry));
-        tally.shares.iter_mut().for_each(|share| combine_calls(&mut share.syscalls));
+        tally.shares.iter_mut().for_each(|share| keep_most_frequent(&mut share.syscalls));
+    }
+}
+
+/// A process can call any of four billion numbers. Past more than any table has, the rarest are
+/// counted as unknown, which bounds the memory that one process can cost.
+fn keep_most_frequent(counts: &mut Vec<SyscallCount>) {
+    const MOST_SYSCALLS: usize = 600;
+    combine_calls(counts);
+    if counts.len() > MOST_SYSCALLS {
+        counts.sort_by_key(|count| std::cmp::Reverse(count.calls));
+        counts[MOST_SYSCALLS..].iter_mut().for_each(|count| count.id = SyscallId::UNKNOWN);
+        combine_calls(counts);
+        counts.shrink_to_fit();
     }
 }
 

@@ -7,6 +7,8 @@ use crate::model::entry::{Entry, PerEntry};
 
 /// A range wider than this would tell nobody anything, so it is cut to this.
 const WIDEST_RANGE: f64 = 4.5;
+/// Sampling error widens it, but past this only where that error alone needs the room.
+const WIDEST_SAMPLED_RANGE: f64 = 4.95;
 /// No loss reaches 100%, however wrong the rates that were typed in.
 const MOST_LOSS: f64 = 0.97;
 
@@ -107,8 +109,9 @@ impl Average<'_> {
         loss.low = loss.low.max(loss.mid / WIDEST_RANGE);
         loss.high = loss.high.min(loss.low * WIDEST_RANGE);
         let spread = 1.0 + self.workload.count_error;
-        let ns = Span::new(loss.low / spread, loss.mid, loss.high * spread).map(|l| l.min(MOST_LOSS))
-            * self.workload.busy_ns;
+        let low = loss.low / spread;
+        let high = (loss.high * spread).min((low * WIDEST_SAMPLED_RANGE).max(loss.mid * spread * spread));
+        let ns = Span::new(low, loss.mid, high).map(|loss| loss.min(MOST_LOSS)) * self.workload.busy_ns;
         let list_share = ns.mid / (self.entries * (self.list_ns.mid + refill_ns)).max(f64::MIN_POSITIVE);
         Charge { ns, list_share, refill_ns: refill_ns * list_share }
     }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use crate::support::*;
 
 type Row = HashMap<String, String>;
+type WorkingSetOption = fn(&Row) -> String;
 
 struct Case {
     name: String,
@@ -82,7 +83,7 @@ fn judge(title: &str, cases: &[&Case]) -> (f64, f64) {
 fn the_model_fits_the_published_measurements_however_the_working_set_is_given() {
     let Some(others) = others() else { return };
     judge("other sources", &others.iter().collect::<Vec<_>>());
-    let ways: [(&str, fn(&Row) -> String); 3] = [
+    let ways: [(&str, WorkingSetOption); 3] = [
         ("s1bench, bytes read between calls", |row| format!("--wss {}", row["bytes_between_syscalls"])),
         ("s1bench, its 100 MiB buffer", |_| "--wss 100MiB".into()),
         ("s1bench, working set unknown", |_| String::new()),

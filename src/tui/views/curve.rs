@@ -33,7 +33,7 @@ impl LivePoint {
         self.at.map(|(per_s, loss_pct)| Mark {
             at: Plot::log_point(per_s, loss_pct),
             text: self.symbol.into(),
-            style: Style::new().bold(),
+            style: Style::reset().bold(),
         })
     }
 

@@ -109,8 +109,8 @@ impl Average<'_> {
         loss.low = loss.low.max(loss.mid / WIDEST_RANGE);
         loss.high = loss.high.min(loss.low * WIDEST_RANGE);
         let spread = 1.0 + self.workload.count_error;
-        let low = loss.low / spread;
-        let high = (loss.high * spread).min((low * WIDEST_SAMPLED_RANGE).max(loss.mid * spread * spread));
+        let widen = spread.min((WIDEST_SAMPLED_RANGE * loss.low / loss.high).sqrt());
+        let (low, high) = ((loss.low / widen).min(loss.mid / spread), (loss.high * widen).max(loss.mid * spread));
         let ns = Span::new(low, loss.mid, high).map(|loss| loss.min(MOST_LOSS)) * self.workload.busy_ns;
         let list_share = ns.mid / (self.entries * (self.list_ns.mid + refill_ns)).max(f64::MIN_POSITIVE);
         Charge { ns, list_share, refill_ns: refill_ns * list_share }

@@ -135,7 +135,9 @@ fn odd_syscall_numbers_are_shown_and_a_full_map_counts_its_drops() {
     let flooded = json_lines(&monitor.line()).remove(0);
     assert!(list(&flooded["processes"]).iter().all(|process| list(&process["syscalls"]).len() < 3000));
     assert!(number(&flooded["probe"]["dropped"]) > 30_000.0);
-    assert_near(number(&flooded["total"]["syscalls_per_s"]) * number(&flooded["interval_s"]), 300_000.0, 5.0);
+    // The total is the host's, so other processes add to it.
+    let calls = number(&flooded["total"]["syscalls_per_s"]) * number(&flooded["interval_s"]);
+    assert!((300_000.0..550_000.0).contains(&calls), "{calls}");
 }
 
 #[test]

@@ -33,6 +33,8 @@ enum { COMPAT = 1, NEWBORN = 2, EXECED = 4, EXITED = 8 };
 #define CURRENT_CPU 0xffffffffULL
 #define CLONE_THREAD 0x10000
 #define SHORTEST_TIMER_SLICE_NS 900000
+#define SLOT_BITS 5
+#define CALLS_PER_CHALLENGE 256
 
 // With the CPU in the key, no two CPUs write one entry, and memory does not grow as CPUs x keys.
 // The generation changes at exec and exit, which keeps a reused pid or a new ABI apart.
@@ -59,6 +61,18 @@ struct entry {
 	u32 padding[5];
 };
 
+// A CPU's most frequent syscalls are counted in slots, which spares them the hash map. A round
+// lasts from one read to the next. Rounds use two banks in turn, so that one can be read at rest.
+struct slot {
+	struct key key;
+	u32 round;
+	struct entry entry;
+};
+
+struct bank {
+	struct slot slots[1 << SLOT_BITS];
+};
+
 struct cpu_state {
 	u64 calls;
 	u64 dropped_calls;
@@ -75,6 +89,7 @@ struct control {
 	// A clock that runs only inside windows. Odd: running, and this much behind now_ns().
 	// Even: stopped at this reading. It is one word so that it changes at once.
 	u64 window_clock;
+	u64 round;
 	u64 namespace_device;
 	u64 namespace_inode;
 	// A task is 32-bit if the saved register at this offset, masked, has this value.
@@ -89,6 +104,7 @@ struct map { u32 type, key_size, value_size, max_entries, flags; };
 struct map SECTION("maps") entries = { HASH, sizeof(struct key), sizeof(struct entry) };
 struct map SECTION("maps") fault_counters = { PERF_EVENT_ARRAY, 4, 4 };
 struct map SECTION("maps") cpu_states = { PERCPU_ARRAY, 4, sizeof(struct cpu_state), 1 };
+struct map SECTION("maps") banks = { PERCPU_ARRAY, 4, sizeof(struct bank), 2 };
 struct map SECTION("maps") controls = { ARRAY, 4, sizeof(struct control), 1 };
 struct map SECTION("maps") generations = { ARRAY, 4, 65536, 1 };
 struct map SECTION("maps") parents = { LRU_HASH, 8, 4, 8192 };
@@ -105,10 +121,10 @@ INLINE u8 *generation_of(u32 pid)
 	return all ? all + (pid & 0xffff) : 0;
 }
 
-INLINE struct key key_for(u32 pid, u8 kind, int number)
+INLINE u8 current_generation(u32 pid)
 {
 	u8 *generation = generation_of(pid);
-	return (struct key){ pid, number, this_cpu(), generation ? *generation : 0, kind };
+	return generation ? *generation : 0;
 }
 
 // The process's pid in kptitop's PID namespace, or 0.
@@ -134,13 +150,30 @@ INLINE void introduce(struct entry *entry, u64 ids)
 	}
 }
 
+INLINE void begin(struct entry *entry, u64 ids, struct control *control)
+{
+	*entry = (struct entry){ .created_ns = now_ns(), .local_pid = local_pid(control) };
+	introduce(entry, ids);
+}
+
 INLINE struct entry *insert(struct key *key, u64 ids, struct cpu_state *state, struct control *control)
 {
-	struct entry fresh = { .created_ns = now_ns(), .local_pid = local_pid(control) };
-	introduce(&fresh, ids);
+	struct entry fresh;
+	begin(&fresh, ids, control);
 	map_update(&entries, key, &fresh, ONLY_IF_NEW);
 	state->inserts++;
 	return map_lookup(&entries, key);
+}
+
+// Moves a slot's count to the hash map, to make room for a more frequent syscall.
+INLINE void vacate(struct slot *slot, struct cpu_state *state)
+{
+	// Linux 4.17 takes keys and values only from the stack.
+	struct slot moved = *slot;
+	if (map_update(&entries, &moved.key, &moved.entry, ONLY_IF_NEW) == 0) {
+		slot->round = 0;
+		state->inserts++;
+	}
 }
 
 SECTION("raw_tp/sys_enter") int on_syscall(u64 *arguments)
@@ -149,22 +182,40 @@ SECTION("raw_tp/sys_enter") int on_syscall(u64 *arguments)
 	struct cpu_state *state = only(&cpu_states);
 	if (!control || !state || !(control->window_clock & 1))
 		return 0;
+	u32 round = control->round, side = round & 1;
+	struct bank *bank = map_lookup(&banks, &side);
+	if (!bank)
+		return 0;
 	state->calls++;
 	u64 ids = pid_and_tid();
-	struct key key = key_for(ids >> 32, SYSCALL, arguments[1]);
-	struct entry *entry = map_lookup(&entries, &key);
-	if (!entry) {
-		entry = insert(&key, ids, state, control);
-		if (!entry) {
-			state->dropped_calls++;
-			return 0;
-		}
+	u32 pid = ids >> 32;
+	int number = arguments[1];
+	u8 generation = current_generation(pid);
+	struct slot *slot = &bank->slots[(pid * 31 + number) * 0x61c88647 >> (32 - SLOT_BITS)];
+	if (slot->round == round && slot->key.pid == pid && slot->key.number == number &&
+	    slot->key.generation == generation) {
+		slot->entry.count++;
+		return 0;
+	}
+	struct key key = { pid, number, this_cpu(), generation, SYSCALL };
+	struct entry *entry;
+	if (slot->round != round) {
+		slot->round = round;
+		slot->key = key;
+		entry = &slot->entry;
+		begin(entry, ids, control);
+	} else if (!(entry = map_lookup(&entries, &key)) && !(entry = insert(&key, ids, state, control))) {
+		state->dropped_calls++;
+		return 0;
+	}
+	if (entry->count++ == 0) {
 		u64 saved = 0;
 		read_kernel(&saved, sizeof saved, arguments[0] + control->compat_offset);
 		if ((saved & control->compat_mask) == control->compat_value)
 			entry->flags |= COMPAT;
+	} else if (entry->count % CALLS_PER_CHALLENGE == 0 && entry->count > 2 * slot->entry.count) {
+		vacate(slot, state);
 	}
-	entry->count++;
 	return 0;
 }
 
@@ -194,7 +245,7 @@ INLINE void close_slice(u64 shortest_ns, u64 switches, u32 event)
 		u64 total = counter > 0 ? counter : 0;
 		u64 faults = total >= state->faults_at_start ? total - state->faults_at_start : 0;
 		state->faults_at_start = total;
-		struct key key = key_for(ids >> 32, SLICE, 0);
+		struct key key = { ids >> 32, 0, this_cpu(), current_generation(ids >> 32), SLICE };
 		struct entry *entry = map_lookup(&entries, &key);
 		if (!entry)
 			entry = insert(&key, ids, state, control);

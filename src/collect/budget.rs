@@ -112,7 +112,7 @@ impl Governor {
         }
     }
 
-    /// The first attach is not charged, but it tells what later ones will cost.
+    /// The attaches at the start are not charged, but they tell what later ones will cost.
     pub fn start_with(&mut self, attach_cost_s: f64) {
         self.cycle_cost_s = 2.0 * attach_cost_s;
         self.credit_s = self.most_credit_s();

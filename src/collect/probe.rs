@@ -19,6 +19,10 @@ const SWITCH_HOOK_COST: f64 = 3.0;
 const SHED_HOOK_ABOVE: f64 = 0.3;
 const RESTORE_HOOK_BELOW: f64 = 0.2;
 
+/// The probe is timed only when it attaches, so one that stays on keeps the cost that it began
+/// with. A few trials at the start keep one spoilt timing, or a cold first attach, from setting it.
+const TRIAL_ATTACHES: usize = 3;
+
 /// What the probe saw in one interval.
 pub struct Watch {
     pub ledger: Ledger,
@@ -65,9 +69,16 @@ impl Probe {
             spent_by_cpu_s: Vec::new(),
             spent_attaching_s: 0.0,
         };
-        let start = thread_cpu_time();
-        probe.attach()?;
-        probe.governor.start_with(thread_cpu_time().saturating_sub(start).as_secs_f64());
+        let mut attach_cost = Duration::MAX;
+        for trial in 0..if policy == Policy::DetachOnce { 1 } else { TRIAL_ATTACHES } {
+            if trial > 0 {
+                probe.tap.detach(&mut probe.ledger);
+            }
+            let start = thread_cpu_time();
+            probe.attach()?;
+            attach_cost = attach_cost.min(thread_cpu_time().saturating_sub(start));
+        }
+        probe.governor.start_with(attach_cost.as_secs_f64());
         Ok(probe)
     }
 

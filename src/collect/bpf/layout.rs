@@ -37,6 +37,18 @@ pub struct Entry {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Slot {
+    pub key: Key,
+    pub round: u32,
+    pub entry: Entry,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Bank(pub [Slot; 32]);
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 pub struct CpuState {
     pub calls: u64,
     pub dropped_calls: u64,
@@ -50,6 +62,7 @@ pub struct CpuState {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Control {
     pub window_clock: u64,
+    pub round: u64,
     pub namespace_device: u64,
     pub namespace_inode: u64,
     pub compat_offset: u64,

@@ -8,7 +8,7 @@ use aya_obj::Object;
 use aya_obj::generated::bpf_insn;
 use bytemuck::Pod;
 
-use super::layout::{Control, CpuState, Entry, Generations, Key};
+use super::layout::{Bank, Control, CpuState, Entry, Generations, Key};
 use crate::collect::denial::{self, Facility};
 use crate::model::status::Problem;
 use crate::sys::bpf::{LoadError, Map, load_raw_tracepoint};
@@ -20,6 +20,7 @@ const NAMESPACE_PID: i32 = 120;
 
 pub struct Maps {
     pub entries: Map<Key, Entry>,
+    pub banks: Map<u32, Bank>,
     pub fault_counters: Map<u32, i32>,
     pub cpu_states: Map<u32, CpuState>,
     pub controls: Map<u32, Control>,
@@ -64,6 +65,7 @@ pub fn load(possible_cpus: &[u32], translate_pids: bool) -> Result<(Maps, Progra
     let maps = Maps {
         cpu_states: create(&object, "cpu_states", None)?,
         entries: create(&object, "entries", Some(entry_capacity(possible_cpus.len())))?,
+        banks: create(&object, "banks", None)?,
         fault_counters: create(&object, "fault_counters", Some(possible_cpus.last().map_or(1, |last| last + 1)))?,
         controls: create(&object, "controls", None)?,
     };
@@ -71,6 +73,7 @@ pub fn load(possible_cpus: &[u32], translate_pids: bool) -> Result<(Maps, Progra
     let parents: Map<u64, u32> = create(&object, "parents", None)?;
     let descriptors = [
         ("entries", maps.entries.raw_fd()),
+        ("banks", maps.banks.raw_fd()),
         ("fault_counters", maps.fault_counters.raw_fd()),
         ("cpu_states", maps.cpu_states.raw_fd()),
         ("controls", maps.controls.raw_fd()),

@@ -45,8 +45,9 @@ impl BpfTap {
         let (maps, programs) = load::load(&cpus, view.namespace.is_some())?;
         let (namespace_device, namespace_inode) = view.namespace.unwrap_or_default();
         let (compat_offset, compat_mask, compat_value) = COMPAT_TEST;
+        // Round 0 would match the slots that were never used.
         let control =
-            Control { window_clock: 0, namespace_device, namespace_inode, compat_offset, compat_mask, compat_value };
+            Control { window_clock: 0, round: 1, namespace_device, namespace_inode, compat_offset, compat_mask, compat_value };
         maps.controls.set(&0, &control).map_err(refused)?;
         for (cpu, fd) in fault_counters {
             maps.fault_counters.set(cpu, fd).map_err(refused)?;
@@ -75,9 +76,28 @@ impl BpfTap {
         if running != (clock & 1 == 1) {
             let flipped = (monotonic_time().as_nanos() as u64).wrapping_sub(clock);
             self.control.window_clock = flipped & !1 | u64::from(running);
-            // Updating an array that exists can't fail.
-            let _ = self.maps.controls.set(&0, &self.control);
+            self.publish_control();
         }
+    }
+
+    fn publish_control(&self) {
+        // Updating an array that exists can't fail.
+        let _ = self.maps.controls.set(&0, &self.control);
+    }
+
+    /// Starts a new round, and takes what the last one's slots and the hash map hold.
+    fn take_entries(&mut self) -> Vec<(Key, Entry)> {
+        let ended = self.control.round as u32;
+        self.control.round += 1;
+        self.publish_control();
+        let mut entries = Vec::new();
+        // Whatever a failed read leaves in the map is taken by the next.
+        let _ = self.maps.entries.drain(|key, entry| entries.push((*key, *entry)));
+        // Read last, so that a call that was being counted as the round ended is in.
+        let banks = self.maps.banks.get(&(ended & 1)).unwrap_or_default();
+        let slots = banks.iter().flat_map(|bank| &bank.0).filter(|slot| slot.round == ended);
+        entries.extend(slots.map(|slot| (slot.key, slot.entry)));
+        entries
     }
 
     fn cpu_states(&self) -> Vec<CpuState> {
@@ -161,9 +181,7 @@ impl Tap for BpfTap {
 
     fn drain(&mut self, ledger: &mut Ledger) {
         let states = self.cpu_states();
-        let mut entries = Vec::new();
-        // Whatever a failed read leaves in the map is taken by the next.
-        let _ = self.maps.entries.drain(|key, entry| entries.push((*key, *entry)));
+        let mut entries = self.take_entries();
         entries.sort_unstable_by_key(|(key, _)| (key.pid, key.generation));
         let mut generations: Vec<_> =
             entries.chunk_by(|(a, _), (b, _)| (a.pid, a.generation) == (b.pid, b.generation)).collect();

@@ -34,6 +34,7 @@ pub struct Collector {
     view: PidView,
     began: Duration,
     cpu_times: CpuTimes,
+    /// Followed only while the software events can't give the total.
     host_faults: Option<u64>,
     interrupts: Result<Interrupts, Problem>,
     software: Result<SoftwareEvents, Problem>,
@@ -160,11 +161,12 @@ impl Collector {
     /// Polls /proc whenever the hooks can't give whole figures. A `nohz_full` CPU has no tick to
     /// end a long slice.
     fn match_poller_to_probe(&mut self) {
+        let counts_every_event = self.counts_every_event();
         let probe = self.probe.as_mut().ok();
         let with_io_calls = probe.as_ref().is_none_or(|probe| probe.is_parked());
         let hooks = probe.filter(|probe| probe.has_hooks());
         let hooks_suffice = hooks.as_ref().is_some_and(|probe| !probe.hook_is_shed())
-            && self.software.as_ref().is_ok_and(|software| !software.is_rationed())
+            && counts_every_event
             && self.host.quiet_cpus.is_empty();
         let wanted = (!hooks_suffice).then_some(with_io_calls);
         if wanted != self.processes.poller.as_ref().map(Poller::with_io_calls) {
@@ -192,6 +194,8 @@ impl Collector {
         let was_online = self.cpu_times.online();
         let stolen_ns = self.fill_cpu_times(&mut sample);
         let counted = self.software.as_mut().ok().map(|software| software.fill(&mut sample, self.settings.budget));
+        self.host_faults =
+            if self.counts_every_event() { None } else { self.host_faults.or_else(cpu_time::host_faults) };
         sample.probe.overhead_ns = counted.as_ref().map_or(0, |counted| counted.cost_ns);
         let mut watch = self.probe.as_mut().ok().map(|probe| probe.take_watch(&sample.probe, elapsed_ns));
         self.pmu.fill(&mut sample.cpus);
@@ -242,9 +246,13 @@ impl Collector {
             sample.host_switches = moved(now.switches, self.cpu_times.switches);
             self.cpu_times = now;
         }
-        let faults = cpu_time::host_faults();
+        let faults = self.host_faults.and_then(|_| cpu_time::host_faults());
         sample.host_faults = moved(faults, std::mem::replace(&mut self.host_faults, faults));
         stolen_ns
+    }
+
+    fn counts_every_event(&self) -> bool {
+        self.software.as_ref().is_ok_and(|software| !software.is_rationed())
     }
 
     fn fill_interrupts(&mut self, sample: &mut Sample) {

@@ -38,7 +38,7 @@ impl Feed {
         let work = move || match Collector::open(&host, &settings) {
             Ok(collector) => {
                 let _ = tell_ready.send(Ok(()));
-                run(collector, settings.interval, &request_queue, &sample_queue);
+                run(collector, &settings, &request_queue, &sample_queue);
             }
             Err(error) => drop(tell_ready.send(Err(error))),
         };
@@ -89,11 +89,12 @@ impl Drop for Feed {
 
 fn run(
     mut collector: Collector,
-    mut interval: Duration,
+    settings: &Settings,
     requests: &mpsc::Receiver<Request>,
     samples: &async_mpsc::Sender<Sample>,
 ) {
-    let mut due = collector.began() + interval;
+    let mut interval = settings.interval;
+    let mut due = collector.began() + settings.first_within.map_or(interval, |first| first.min(interval));
     loop {
         let wake = collector.next_step().map_or(due, |step| step.min(due));
         match requests.recv_timeout(wake.saturating_sub(monotonic_time())) {

@@ -14,6 +14,7 @@ mod pmu;
 mod probe;
 mod probe_cost;
 mod processes;
+mod sharing;
 mod software;
 mod survey;
 mod tap;
@@ -35,6 +36,8 @@ use crate::model::selection::Selection;
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub interval: Duration,
+    /// Ends the first interval after this long, if that is sooner.
+    pub first_within: Option<Duration>,
     /// `None` takes the best source that works.
     pub source: Option<Source>,
     /// The share of any one CPU that the probes may take; `None` never detaches.
@@ -48,6 +51,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             interval: Duration::from_secs(1),
+            first_within: None,
             source: None,
             budget: Some(0.01),
             cycle_quiet_cpus: false,

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::denial::{self, Facility};
 use super::perf_group::{Event, GroupReader, Linux, LinuxGroup, SOFTWARE};
+use super::sharing::scale_to_total;
 use crate::model::sample::{CpuSample, Sample};
 use crate::model::status::Problem;
 use crate::model::value::Quality;
@@ -83,8 +84,8 @@ impl SoftwareEvents {
         }
         let cost_ns = dearest_cpus_cost_ns(cpus) as u64;
         if self.rationed {
-            share_out(cpus, sample.host_switches, |cpu| &mut cpu.switches);
-            share_out(cpus, sample.host_faults, |cpu| &mut cpu.faults);
+            scale_to_total(cpus.iter_mut().map(|cpu| &mut cpu.switches), sample.host_switches, f64::INFINITY);
+            scale_to_total(cpus.iter_mut().map(|cpu| &mut cpu.faults), sample.host_faults, f64::INFINITY);
             sample.probe.event_quality = Quality::Sampled;
             self.groups.values_mut().for_each(|group| group.set_counting(true));
         } else {
@@ -97,13 +98,5 @@ impl SoftwareEvents {
         self.rationed = part_of_budget > RATION_ABOVE && elapsed >= Duration::from_millis(50);
         self.stop_at = self.rationed.then(|| monotonic_time() + elapsed.mul_f64(RATION / part_of_budget));
         Counted { cost_ns, reopened }
-    }
-}
-
-fn share_out(cpus: &mut [CpuSample], total: Option<u64>, field: fn(&mut CpuSample) -> &mut Option<u64>) {
-    let counted: u64 = cpus.iter_mut().filter_map(|cpu| *field(cpu)).sum();
-    let scale = total.filter(|total| counted > 0 || *total == 0).map(|total| total as f64 / counted.max(1) as f64);
-    for count in cpus.iter_mut().map(field) {
-        *count = count.zip(scale).map(|(count, scale)| (count as f64 * scale).round() as u64);
     }
 }

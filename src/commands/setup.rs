@@ -43,6 +43,7 @@ impl Setup {
         selection.cgroup = selection.cgroup.as_deref().map(find_cgroup).transpose()?;
         let settings = Settings {
             interval: args.interval.unwrap_or(Settings::default().interval),
+            first_within: None,
             source: match args.source {
                 SourceChoice::Auto => None,
                 SourceChoice::Bpf => Some(Source::Bpf),

@@ -67,12 +67,8 @@ impl Batch {
         let mut data = String::new();
         match format {
             Format::Json => {
-                data = json::line(&json::report(
-                    &self.host,
-                    &report,
-                    &advice::advise(&self.host, Some(&report), &self.trend),
-                    top,
-                ))
+                let advice = advice::advise(&self.host, Some(&report), &self.trend);
+                data = json::report_line(&self.host, &report, &advice, top);
             }
             Format::Text => {
                 data.extend((self.printed == 0).then(|| text::host_phrases(&self.host).join("  ") + "\n"));

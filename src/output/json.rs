@@ -1,5 +1,6 @@
 //! Reports as JSON. The names are a contract: add to them, and rename none.
 
+use serde::{Serialize, Serializer};
 use serde_json::{Map, Value as Json, json};
 
 use super::columns::{self, Column, IDLE};
@@ -8,21 +9,18 @@ use crate::model::cost::Estimate;
 use crate::model::host::Host;
 use crate::model::human;
 use crate::model::report::verdict::Verdict;
-use crate::model::report::{Causes, Cost, Report, Row, Subject};
+use crate::model::report::{Causes, Cost, Probe, Report, Row, Subject};
 use crate::model::sample::WorkingSet;
 
 pub const SCHEMA: u32 = 1;
 
 /// One line. Control characters that JSON allows but a terminal obeys are escaped as well.
-pub fn line(value: &Json) -> String {
-    let mut line = String::new();
-    for c in value.to_string().chars() {
-        match c {
-            '\u{7f}'..='\u{9f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
-                line += &format!("\\u{:04x}", c as u32)
-            }
-            _ => line.push(c),
-        }
+pub fn line(value: &impl Serialize) -> String {
+    let is_obeyed = |c: &char| matches!(c, '\u{7f}'..='\u{9f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    // Only a key that is not text could fail, and there is none.
+    let mut line = serde_json::to_string(value).unwrap_or_default();
+    while let Some(c) = line.chars().find(is_obeyed) {
+        line = line.replace(c, &format!("\\u{:04x}", c as u32));
     }
     line + "\n"
 }
@@ -158,7 +156,40 @@ fn process(row: &Row, total: &Fields) -> Option<Json> {
     Some(fields.beside(total))
 }
 
-pub fn report(host: &Host, report: &Report, advised: &[Advice], top: Option<usize>) -> Json {
+/// Makes each process's object only as it is written, since a fork storm has thousands.
+struct Processes<'a> {
+    rows: &'a [Row],
+    total: &'a Fields,
+}
+
+impl Serialize for Processes<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.rows.iter().filter_map(|row| process(row, self.total)))
+    }
+}
+
+#[derive(Serialize)]
+struct Whole<'a> {
+    #[serde(flatten)]
+    head: Json,
+    processes: Processes<'a>,
+    #[serde(flatten)]
+    tail: Json,
+}
+
+fn probe(probe: &Probe) -> Json {
+    let mut object = json!({
+        "source": probe.source.name(),
+        "duty_pct": rounded(probe.duty_pct),
+        "overhead_pct": rounded(probe.overhead_pct),
+        "dropped": probe.dropped,
+    });
+    probe.call_cost_ns.into_iter().for_each(|ns| object["call_cost_ns"] = ns.into());
+    probe.shortfall.iter().for_each(|why| object["note"] = why.as_str().into());
+    object
+}
+
+pub fn report_line(host: &Host, report: &Report, advised: &[Advice], top: Option<usize>) -> String {
     let mut total = Fields::of(&report.total, &columns::COUNTED, Json::Null);
     total.inexact.extend(report.processes_missing.as_ref().map(|_| ("processes".into(), "partial".into())));
     let cpu = |row: &Row| match row.subject {
@@ -167,41 +198,25 @@ pub fn report(host: &Host, report: &Report, advised: &[Advice], top: Option<usiz
         }
         _ => None,
     };
-    let cpus: Json = report.cpus.iter().filter_map(cpu).collect();
-    let processes: Json =
-        report.processes.iter().take(top.unwrap_or(usize::MAX)).filter_map(|row| process(row, &total)).collect();
-    let probe = &report.probe;
-    let mut object = json!({
+    let mut head = json!({
         "schema": SCHEMA,
         "time": human::timestamp(report.end_unix_ms),
         "interval_s": rounded(report.interval_s),
         "kpti_state": host.kpti.name(),
         "verdict": Verdict::new(host, report, advised).line(),
         "total": total.values,
-        "cpus": null,
-        "processes": null,
-        "probe": {
-            "source": probe.source.name(),
-            "duty_pct": rounded(probe.duty_pct),
-            "overhead_pct": rounded(probe.overhead_pct),
-            "dropped": probe.dropped,
-        },
+    });
+    // Moved in afterwards, since `json!` would copy them.
+    head["cpus"] = report.cpus.iter().filter_map(cpu).collect();
+    let mut tail = json!({
+        "probe": probe(&report.probe),
         "advice": advice(advised),
         "unavailable": total.unavailable,
         "inexact": total.inexact,
     });
-    // Moved in afterwards, since `json!` would copy them.
-    (object["cpus"], object["processes"]) = (cpus, processes);
     if report.total.cost(report.lead).is_ok() {
-        object["cpu_pct_by_cause"] = causes(&report.causes);
+        tail["cpu_pct_by_cause"] = causes(&report.causes);
     }
-    let notes = [
-        ("call_cost_ns", probe.call_cost_ns.map(Json::from)),
-        ("note", probe.shortfall.as_ref().map(|why| why.as_str().into())),
-    ];
-    notes
-        .into_iter()
-        .filter_map(|(key, value)| Some((key, value?)))
-        .for_each(|(key, value)| object["probe"][key] = value);
-    object
+    let rows = top.and_then(|top| report.processes.get(..top)).unwrap_or(&report.processes);
+    line(&Whole { head, processes: Processes { rows, total: &total }, tail })
 }

@@ -22,6 +22,9 @@ use crate::sys::files::Target;
 use crate::sys::process::unix_ms_now;
 use crate::sys::signals::{self, Signals, Wish};
 
+/// The first interval is short, so that nobody waits at an empty screen.
+const FIRST_FIGURES_WITHIN: Duration = Duration::from_millis(500);
+
 pub async fn live(host: Host, profile: Choice, settings: Settings) -> Result<()> {
     let app = App::new(host, profile, Timeline::live(), settings.interval);
     run(app, Some(settings)).await
@@ -128,8 +131,9 @@ impl Session {
     fn keep_feed_running(&mut self) -> Result<()> {
         let Some(settings) = self.settings.as_ref().filter(|_| self.calibration.is_none()) else { return Ok(()) };
         if self.feed.is_none() {
-            self.feed =
-                Some(Feed::start(&self.app.host, &Settings { interval: self.app.interval, ..settings.clone() })?);
+            let interval = self.app.interval;
+            let first_within = Some((interval / 2).min(FIRST_FIGURES_WITHIN));
+            self.feed = Some(Feed::start(&self.app.host, &Settings { interval, first_within, ..settings.clone() })?);
             self.request(Request::Focus(self.app.focus()));
             self.working_sets.iter().for_each(|&(pid, set)| self.request(Request::WorkingSet(pid, set)));
         }

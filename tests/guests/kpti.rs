@@ -4,8 +4,8 @@ use crate::support::guest::{Guest, Results};
 use crate::support::*;
 
 const UNDER_LOAD: &str = "
-kptitop check --format json >check
 dd if=/dev/zero of=/dev/null bs=512 & load=$!
+kptitop check --format json >check
 kptitop stat 1 2 --format json >stat
 kptitop record load.kpti --duration 4
 kill $load
@@ -21,6 +21,10 @@ fn assert_state(results: &Results, state: &str) {
         (state == "on", state == "on")
     );
     assert!(number(&total["what_if"]["no_pcid"]["loss_pct"]) > number(&total["what_if"]["pcid"]["loss_pct"]));
+}
+
+fn advises(results: &Results, id: &str) -> bool {
+    list(&results.last("check")["advice"]).iter().any(|advice| advice["id"] == id)
 }
 
 fn assert_diff_blames_kpti(off: &Results, on: &Results) {
@@ -56,7 +60,7 @@ fn on_linux_6_1_the_same_holds_and_two_boots_give_a_paired_profile() {
     assert_diff_blames_kpti(&off, &on);
     assert_eq!(on.last("estimate")["basis"], "paired");
     assert!(on.text("kpti-on").contains("made with KPTI on") && on.text("unmitigated").contains("spectre_v1"));
-    assert_eq!(on.last("check")["advice"][0]["id"], "pcid_hidden");
+    assert!(advises(&on, "pcid_hidden") && !advises(&on, "not_the_cause"), "{}", on.last("check"));
 }
 
 #[test]
@@ -65,6 +69,6 @@ fn kpti_forced_on_an_unaffected_cpu_is_seen_and_an_idle_host_is_calm() {
     let results = Guest { cpu: "EPYC", ..Guest::x86("6.1", "pti=on") }.run(script);
     let check = results.last("check");
     assert_eq!((&check["kpti_state"], &check["mitigations"]["meltdown"]), (&"on".into(), &"Not affected".into()));
-    assert!(list(&check["advice"]).iter().any(|advice| advice["id"] == "kpti_forced"));
+    assert!(advises(&results, "kpti_forced"));
     assert!(number(&results.last("idle")["total"]["kpti"]["cpu_pct"]) < 0.1);
 }

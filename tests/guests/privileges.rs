@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 
 use serde_json::Value;
 
+use crate::HELPERS;
 use crate::support::guest::{Guest, Results};
 use crate::support::*;
 
@@ -134,10 +135,11 @@ fn sudo_finds_the_profile_made_without_it() {
 
 #[test]
 fn under_lockdown_bpf_still_counts_and_isolated_cpus_are_not_interrupted() {
-    let script = "try lockdown
-        workload spin 99 & kptitop stat 1 4 --format json >isolated; kptitop stat 1 3 --format json --cycle >cycled";
+    let script = "try lockdown; workload spin 999 &
+        watch isolated; await_text isolated --cycle; done_watching isolated
+        watch cycled --cycle; await_text cycled sampled; done_watching cycled";
     let results = Guest::x86("6.1", "lockdown=confidentiality isolcpus=1")
-        .run(&format!("{TRY}mount -t tracefs none /sys/kernel/tracing\n{script}"));
+        .run(&format!("{HELPERS}{TRY}mount -t tracefs none /sys/kernel/tracing\n{script}"));
     assert_uses(&results, "lockdown", "bpf");
     assert!(complaint(&results, "lockdown", "perf").contains("lockdown"));
     let parked = results.last("isolated");
@@ -145,5 +147,7 @@ fn under_lockdown_bpf_still_counts_and_isolated_cpus_are_not_interrupted() {
         parked["probe"]["duty_pct"] == 0.0 && parked["probe"]["note"].as_str().unwrap().contains("--cycle"),
         "{parked}"
     );
-    assert_eq!(results.last("cycled")["inexact"]["syscalls_per_s"], "sampled");
+    let cycled = results.reports("cycled");
+    assert!(cycled.iter().all(|report| report["probe"]["source"] == "bpf"));
+    assert!(cycled.iter().any(|report| report["inexact"]["syscalls_per_s"] == "sampled"));
 }

@@ -140,6 +140,8 @@ fn explain(failure: LoadError) -> Problem {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+
     use super::*;
 
     #[test]
@@ -154,8 +156,18 @@ mod tests {
 
     #[test]
     fn the_maps_stay_under_64_mb_at_512_cpus() {
-        const ELEMENT_HEADER_AND_BUCKET: usize = 48 + 16;
-        let element = ELEMENT_HEADER_AND_BUCKET + size_of::<Key>().next_multiple_of(8) + size_of::<Entry>();
-        assert!(entry_capacity(512) as usize * element < 60_000_000);
+        let Ok((maps, _)) = load(&Vec::from_iter(0..512), false) else {
+            assert!(std::env::var_os("KPTITOP_REQUIRE_ROOT").is_none(), "the probe does not load");
+            return drop(writeln!(io::stderr(), "SKIPPED the_maps_stay_under_64_mb_at_512_cpus: it needs root"));
+        };
+        let locked_bytes = |fd| {
+            let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).unwrap();
+            info.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse::<usize>().ok()).unwrap()
+        };
+        // The per-CPU maps follow this machine's CPUs, and the rest come to under a megabyte.
+        let per_cpu_bytes = 512 * (2 * size_of::<Bank>() + size_of::<CpuState>());
+        let bytes = locked_bytes(maps.entries.raw_fd()) + locked_bytes(maps.fault_counters.raw_fd()) + per_cpu_bytes;
+        println!("{:.1} MB", bytes as f64 / 1e6);
+        assert!((20_000_000..63_000_000).contains(&bytes));
     }
 }

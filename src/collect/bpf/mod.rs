@@ -46,8 +46,15 @@ impl BpfTap {
         let (namespace_device, namespace_inode) = view.namespace.unwrap_or_default();
         let (compat_offset, compat_mask, compat_value) = COMPAT_TEST;
         // Round 0 would match the slots that were never used.
-        let control =
-            Control { window_clock: 0, round: 1, namespace_device, namespace_inode, compat_offset, compat_mask, compat_value };
+        let control = Control {
+            window_clock: 0,
+            round: 1,
+            namespace_device,
+            namespace_inode,
+            compat_offset,
+            compat_mask,
+            compat_value,
+        };
         maps.controls.set(&0, &control).map_err(refused)?;
         for (cpu, fd) in fault_counters {
             maps.fault_counters.set(cpu, fd).map_err(refused)?;

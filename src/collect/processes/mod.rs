@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 use super::ledger::{Ledger, Tally};
 use super::pid_files::PidView;
 use super::probe::Watch;
+use super::sharing::scale_to_total;
 use super::tracepoint::SAMPLE_PERIOD;
 use crate::model::sample::{
     CpuShare, Identity, LiveDetail, ProcessSample, Sample, Source, SyscallCount, combine_calls,
@@ -220,20 +221,20 @@ fn add_polled_detail(process: &mut ProcessSample, polled: &Polled, with_io_calls
 /// With the switch hook off, a slice can hold other processes' time, and with the events rationed
 /// it misses faults. So the processes that /proc missed share what the others leave of the totals.
 fn share_out_remainder(drafts: &mut [Draft], sample: &Sample) {
-    let rationed = sample.probe.event_quality != Quality::Exact;
-    if rationed {
-        drafts.iter_mut().filter(|draft| draft.unpolled).for_each(|draft| draft.process.faults = draft.process.cpu_ns);
-    }
-    let mut share_out = |total: Option<u64>, field: fn(&mut ProcessSample) -> &mut Option<u64>| {
-        let mut sums = [0u64; 2];
-        drafts.iter_mut().for_each(|draft| sums[usize::from(draft.unpolled)] += field(&mut draft.process).unwrap_or(0));
-        let scale = total.map(|total| (total.saturating_sub(sums[0]) as f64 / sums[1].max(1) as f64).min(1.0));
-        for count in drafts.iter_mut().filter(|draft| draft.unpolled).map(|draft| field(&mut draft.process)) {
-            *count = count.zip(scale).map(|(count, scale)| (count as f64 * scale).round() as u64);
-        }
+    let (mut missed, polled): (Vec<_>, Vec<_>) = drafts.iter_mut().partition(|draft| draft.unpolled);
+    let left_of = |total: Option<u64>, field: fn(&ProcessSample) -> Option<u64>| {
+        Some(total?.saturating_sub(polled.iter().filter_map(|draft| field(&draft.process)).sum()))
     };
-    share_out(Some(sample.cpus.iter().filter_map(|cpu| cpu.busy_ns).sum()), |process| &mut process.cpu_ns);
-    share_out(sample.cpus.iter().map(|cpu| cpu.faults).sum(), |process| &mut process.faults);
+    let left_ns = left_of(Some(sample.cpus.iter().filter_map(|cpu| cpu.busy_ns).sum()), |process| process.cpu_ns);
+    scale_to_total(missed.iter_mut().map(|draft| &mut draft.process.cpu_ns), left_ns, 1.0);
+    let left_faults = left_of(sample.cpus.iter().map(|cpu| cpu.faults).sum(), |process| process.faults);
+    let mut faults: Vec<_> = match sample.probe.event_quality {
+        Quality::Exact => missed.iter().map(|draft| draft.process.faults).collect(),
+        // Most of them ran while no fault was counted, so their CPU time stands in as a weight.
+        _ => missed.iter().map(|draft| draft.process.cpu_ns).collect(),
+    };
+    scale_to_total(faults.iter_mut(), left_faults, 1.0);
+    missed.iter_mut().zip(faults).for_each(|(draft, faults)| draft.process.faults = faults);
 }
 
 fn exposure(draft: &Draft, watch: &Watch, duty: f64, elapsed_ns: u64) -> Exposure {

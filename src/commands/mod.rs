@@ -32,6 +32,7 @@ const FAILURE: u8 = 1;
 const BAD_USAGE: u8 = 2;
 
 pub fn run() -> ExitCode {
+    crate::sys::memory::return_large_buffers();
     let outcome = match Cli::try_parse_from(subcommand_first(std::env::args_os().collect())) {
         Ok(cli) => dispatch(cli),
         Err(error) if matches!(error.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) => {

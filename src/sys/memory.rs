@@ -11,6 +11,16 @@ pub fn page_bytes() -> usize {
     procfs::page_size() as usize
 }
 
+/// Makes large buffers go back to the kernel when freed. Left alone, glibc raises that threshold
+/// after the first, and one fork storm then leaves the heap several times its need for good.
+pub fn return_large_buffers() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only sets a parameter of the allocator, under the allocator's lock.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+    }
+}
+
 /// Zeroed memory, always readable.
 pub struct Region {
     mapping: NonNull<libc::c_void>,

@@ -243,6 +243,7 @@ fn random_keys_clicks_and_sizes_never_panic_quit_or_leak_an_escape() {
 #[test]
 #[ignore = "a benchmark: see docs/overhead.md"]
 fn benchmark_a_report_and_a_frame() {
+    crate::sys::memory::return_large_buffers();
     let calls = [("read", 900), ("write", 800), ("futex", 300), ("epoll_wait", 200), ("openat", 20), ("close", 20)];
     let median_time = |processes: u32| {
         let large = sample(

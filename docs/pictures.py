@@ -102,7 +102,7 @@ def main(state: str) -> None:
     try:
         tour = Terminal(100, 28, state, "-d", "500ms")
         tour.press("", 3)
-        redis.append(subprocess.Popen(["redis-benchmark", "-p", port, "-l", "-t", "get"], stdout=subprocess.DEVNULL))
+        redis.append(subprocess.Popen(["redis-benchmark", "-p", port, "-n", "20000000", "-t", "get"], stdout=subprocess.DEVNULL))
         tour.press("", 12)
         for keys, frames in [("", 8), ("3/server\r\r", 6), ("4", 4), ("5", 5), ("6", 5)]:
             tour.film(keys, frames)

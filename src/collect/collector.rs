@@ -127,6 +127,8 @@ impl Collector {
         collector.match_poller_to_probe();
         // The sources started at different times; this starts the first interval for all at once.
         collector.sample();
+        // The probe was on for only part of that time.
+        collector.processes.forget_densities();
         Ok(collector)
     }
 

@@ -28,6 +28,8 @@ pub struct Watch {
     pub ledger: Ledger,
     pub sample: ProbeSample,
     pub unbroken: bool,
+    /// All that it saw was in a single window.
+    pub one_window: bool,
     pub call_cost_ns: f64,
     pub null_syscall_ns: f64,
     /// What a switch costs inside a window and not outside one, in syscall probes.
@@ -44,7 +46,10 @@ pub struct Probe {
     /// Since when it has been attached, or since the interval began if that is later.
     attached: Option<Duration>,
     watched: Duration,
+    /// Attaches in this interval.
+    windows: u32,
     unbroken: bool,
+    began_unbroken: bool,
     /// A shed hook is on only inside windows, where it tells who was watched for how long.
     hook_shed: bool,
     activity: Vec<Activity>,
@@ -63,7 +68,9 @@ impl Probe {
             ledger: Ledger::default(),
             attached: None,
             watched: Duration::ZERO,
+            windows: 0,
             unbroken: true,
+            began_unbroken: true,
             hook_shed: false,
             activity: Vec::new(),
             spent_by_cpu_s: Vec::new(),
@@ -162,6 +169,7 @@ impl Probe {
         self.tap.attach()?;
         let now = monotonic_time();
         self.attached = Some(now);
+        self.windows += 1;
         self.governor.attached_at(now);
         alone_ns.into_iter().for_each(|alone_ns| self.cost.finish(alone_ns));
         Ok(())
@@ -197,6 +205,7 @@ impl Probe {
             },
             ledger,
             unbroken: self.unbroken,
+            one_window: std::mem::take(&mut self.windows) <= 1 && !self.unbroken && !self.began_unbroken,
             call_cost_ns: self.cost.call_ns,
             null_syscall_ns: self.cost.null_syscall_ns,
             switch_cost: if self.hook_shed && !self.unbroken { SWITCH_HOOK_COST } else { 0.0 },
@@ -217,6 +226,6 @@ impl Probe {
         self.hook_shed &= hook_share >= RESTORE_HOOK_BELOW * self.budget;
         self.governor.reconsider(calls_share, calls_share + if self.hook_shed { hook_share } else { 0.0 });
         self.obey_governor();
-        self.unbroken = self.attached.is_some();
+        (self.unbroken, self.began_unbroken) = (self.attached.is_some(), self.governor.is_unbroken());
     }
 }

@@ -15,7 +15,7 @@ const LEAST_COST_NS: f64 = 30.0;
 
 #[derive(Default)]
 pub struct ProbeCost {
-    /// A null syscall alone, and what the probe added.
+    /// A null syscall alone, and with the probe on.
     timings_ns: VecDeque<(f64, f64)>,
     timed_at: Option<Instant>,
     pub call_ns: f64,
@@ -30,12 +30,19 @@ impl ProbeCost {
     }
 
     pub fn finish(&mut self, alone_ns: f64) {
-        self.timings_ns.truncate(TIMINGS_KEPT - 1);
-        self.timings_ns.push_front((alone_ns, time_null_syscall() - alone_ns));
         self.timed_at = Some(Instant::now());
-        self.null_syscall_ns = middle_mean(self.timings_ns.iter().map(|timing| timing.0).collect());
-        let added_ns = middle_mean(self.timings_ns.iter().map(|timing| timing.1).collect());
-        self.call_ns = added_ns.max(0.05 * self.null_syscall_ns).max(LEAST_COST_NS);
+        self.add(alone_ns, time_null_syscall());
+    }
+
+    fn add(&mut self, alone_ns: f64, probed_ns: f64) {
+        self.timings_ns.truncate(TIMINGS_KEPT - 1);
+        self.timings_ns.push_front((alone_ns, probed_ns));
+        let timings = || self.timings_ns.iter();
+        self.null_syscall_ns = middle_mean(timings().map(|(alone_ns, _)| *alone_ns).collect());
+        let added_ns = middle_mean(timings().map(|(alone_ns, probed_ns)| probed_ns - alone_ns).collect());
+        // A pair can be spoilt by a slow moment before attaching; the best of each side seldom is.
+        let best_ns = timings().fold((f64::MAX, f64::MAX), |best, timing| (best.0.min(timing.0), best.1.min(timing.1)));
+        self.call_ns = added_ns.max(best_ns.1 - best_ns.0).max(0.05 * self.null_syscall_ns).max(LEAST_COST_NS);
     }
 }
 
@@ -57,4 +64,18 @@ fn time_null_syscall() -> f64 {
     // Whole sampling periods, so that with the perf source each batch pays for its samples.
     let periods = if batch_ns(8) > 2000.0 { 1 } else { 2 };
     (0..4).map(|_| batch_ns(periods * SAMPLE_PERIOD as u32)).fold(f64::MAX, f64::min)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slow_moments_before_attaching_do_not_make_the_probe_look_free() {
+        let mut cost = ProbeCost::default();
+        [(340.0, 350.0), (200.0, 350.0), (360.0, 355.0)]
+            .into_iter()
+            .for_each(|(alone, probed)| cost.add(alone, probed));
+        assert_eq!(cost.call_ns, 150.0);
+    }
 }

@@ -1,5 +1,5 @@
 //! KPTI's true cost to real programs, beside kptitop's three estimates of it. docs/accuracy.md has
-//! the method. Run with `cargo bench --bench accuracy`; it takes about eight minutes.
+//! the method. Run with `cargo bench --bench accuracy`; it takes about twelve minutes.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -11,25 +11,26 @@ use serde_json::Value;
 use support::guest::Guest;
 use support::{in_repository, json_lines, kptitop, median, number, stdout_of};
 
-const BOOTS_A_SIDE: usize = 3;
+/// A shared machine is often slow for many seconds, so it takes this many to meet it at full speed.
+const BOOTS_A_SIDE: usize = 7;
 /// It makes next to no syscalls, so its estimate should be small.
 const CONTROL: &str = "gzip";
 
 /// Each does a fixed amount of work and keeps the one CPU busy.
 const PROGRAMS: [(&str, &str); 8] = [
-    ("dd", "/host/dd if=/dev/zero of=/tmp/dd bs=512 count=40000 status=none"),
-    ("redis", "/host/redis-benchmark -q -t set -n 4000 -c 8"),
+    ("dd", "/host/dd if=/dev/zero of=/tmp/dd bs=512 count=20000 status=none"),
+    ("redis", "/host/redis-benchmark -q -t set -n 2000 -c 8"),
     ("sqlite", "rm -f /tmp/db; /host/sqlite3 /tmp/db </tmp/sql"),
-    ("find", "for i in 1 2 3 4 5; do /host/find /tmp/tree -size +9; done"),
+    ("find", "for i in 1 2 3 4; do /host/find /tmp/tree -size +9; done"),
     ("tar", "/host/tar -cf /tmp/tar -C /tmp tree"),
-    ("fork", "i=0; while [ $i -lt 250 ]; do /bin/true; i=$((i+1)); done"),
-    ("pipe", "/host/dd if=/dev/zero bs=256 count=15000 status=none | /host/cat"),
-    ("gzip", "/host/gzip -c /bin/kptitop"),
+    ("fork", "i=0; while [ $i -lt 100 ]; do /bin/true; i=$((i+1)); done"),
+    ("pipe", "/host/dd if=/dev/zero bs=256 count=8000 status=none | /host/cat"),
+    ("gzip", "/host/gzip -c /bin/busybox"),
 ];
 
 const SET_UP: &str = r#"
-for d in $(seq 50); do mkdir -p /tmp/tree/$d; for f in $(seq 100); do echo $f >/tmp/tree/$d/$f; done; done
-(echo 'create table t(a,b);'; for i in $(seq 1000); do echo "insert into t values($i, 'row $i');"; done) >/tmp/sql
+for d in $(seq 25); do mkdir -p /tmp/tree/$d; for f in $(seq 100); do echo $f >/tmp/tree/$d/$f; done; done
+(echo 'create table t(a,b);'; for i in $(seq 500); do echo "insert into t values($i, 'row $i');"; done) >/tmp/sql
 kptitop bench --quick -o profile.json 2>/dev/null
 /host/redis-server --save '' --bind 127.0.0.1 --hz 1 >/dev/null &
 sleep 1
@@ -45,7 +46,7 @@ fn boot(kpti: &str, round: usize, kept: &Path) {
         if kpti == "on" {
             // The recording is of the whole guest, since Redis's server is not the command's child.
             script += &format!(
-                "while [ ! -e /tmp/stop ]; do run; done &\nloop=$!\nkptitop record 2>/dev/null {name}.kpti --duration 4\n"
+                "while [ ! -e /tmp/stop ]; do run; done &\nloop=$!\nkptitop record 2>/dev/null {name}.kpti --duration 3\n"
             );
             script += "touch /tmp/stop; wait $loop; rm /tmp/stop\n";
         }
@@ -74,31 +75,36 @@ fn best_time_s(kept: &Path, kpti: &str, program: &str) -> f64 {
     lines.lines().map(time).fold(f64::MAX, f64::min)
 }
 
-/// The host's loss and its range, in the boot where the program ran fastest, as for the true loss.
-fn estimate(kept: &Path, program: &str, profiles: &[PathBuf]) -> [f64; 3] {
+/// The host's loss and its range, in the median second of the recording where the program ran fastest.
+fn estimate(kept: &Path, program: &str, profile: &Path) -> [f64; 3] {
+    let pace = |report: &Value| number(&report["total"]["syscalls_per_s"]) + number(&report["total"]["faults_per_s"]);
+    let median_second = |recording: &PathBuf| {
+        let replay = stdout_of(kptitop("replay --format json").arg(recording).arg("--profile").arg(profile));
+        let mut reports = json_lines(&replay);
+        reports.sort_by(|a, b| pace(a).total_cmp(&pace(b)));
+        reports.swap_remove(reports.len() / 2)
+    };
     let recordings = files(kept, "on", &format!("{program}.kpti"));
-    let replay = |(recording, profile)| {
-        json_lines(&stdout_of(kptitop("replay --format json").arg(recording).arg("--profile").arg(profile)))
-    };
-    let mean = |reports: &[Value], path: &str| {
-        reports.iter().map(|report| number(report["total"].pointer(path).unwrap())).sum::<f64>() / reports.len() as f64
-    };
-    let pace = |reports: &Vec<Value>| mean(reports, "/syscalls_per_s") + mean(reports, "/faults_per_s");
-    let fastest = recordings.iter().zip(profiles).map(replay).max_by(|a, b| pace(a).total_cmp(&pace(b))).unwrap();
-    ["/kpti/loss_pct", "/kpti/loss_low_pct", "/kpti/loss_high_pct"].map(|path| mean(&fastest, path))
+    let fastest = recordings.iter().map(median_second).max_by(|a, b| pace(a).total_cmp(&pace(b))).unwrap();
+    ["loss_pct", "loss_low_pct", "loss_high_pct"].map(|field| number(&fastest["total"]["kpti"][field]))
 }
 
-/// Joins each `pti=on` profile to the boot before it, as `bench --baseline` does.
-fn paired_profiles(kept: &Path) -> Vec<PathBuf> {
+fn fastest_profile(kept: &Path, kpti: &str) -> Value {
     let read = |path: &PathBuf| serde_json::from_slice::<Value>(&fs::read(path).unwrap()).unwrap();
-    let paired = files(kept, "on", "paired.json");
-    for ((on, off), to) in files(kept, "on", "profile.json").iter().zip(files(kept, "off", "profile.json")).zip(&paired)
-    {
-        let mut profile = read(on);
-        profile["baseline"] = read(&off);
-        fs::write(to, profile.to_string()).unwrap();
-    }
-    paired
+    let total_ns = |profile: &Value| profile["entries"].as_object().unwrap().values().map(|t| number(&t["ns"])).sum();
+    let profiles = files(kept, kpti, "profile.json");
+    profiles.iter().map(read).min_by(|a, b| f64::total_cmp(&total_ns(a), &total_ns(b))).unwrap()
+}
+
+/// For the published, the one-boot and the paired estimate. The pair is joined as `bench --baseline` does it.
+fn profiles(kept: &Path) -> [PathBuf; 3] {
+    let (mut profile, paths) =
+        (fastest_profile(kept, "on"), ["one-boot.json", "paired.json"].map(|name| kept.join(name)));
+    fs::write(&paths[0], profile.to_string()).unwrap();
+    profile["baseline"] = fastest_profile(kept, "off");
+    fs::write(&paths[1], profile.to_string()).unwrap();
+    let [one_boot, paired] = paths;
+    ["none".into(), one_boot, paired]
 }
 
 fn main() {
@@ -108,8 +114,7 @@ fn main() {
         fs::create_dir_all(&kept).unwrap();
         (0..BOOTS_A_SIDE).for_each(|round| ["off", "on"].into_iter().for_each(|kpti| boot(kpti, round, &kept)));
     }
-    let profiles =
-        [vec![PathBuf::from("none"); BOOTS_A_SIDE], files(&kept, "on", "profile.json"), paired_profiles(&kept)];
+    let profiles = profiles(&kept);
     println!(
         "| program | true loss | published | one boot (range) | paired | paired error |\n|---|---|---|---|---|---|"
     );
@@ -117,7 +122,7 @@ fn main() {
     for (name, _) in PROGRAMS {
         let truth = 100.0 * (1.0 - best_time_s(&kept, "off", name) / best_time_s(&kept, "on", name));
         let [[published, ..], [one_boot, low, high], [paired, ..]] =
-            [0, 1, 2].map(|at| estimate(&kept, name, &profiles[at]));
+            profiles.each_ref().map(|profile| estimate(&kept, name, profile));
         let error_pct = (name != CONTROL).then(|| 100.0 * (paired / truth - 1.0));
         errors_pct.extend(error_pct.map(f64::abs));
         outside.extend(error_pct.filter(|_| !(low..=high).contains(&truth)).map(|_| name));

@@ -53,6 +53,10 @@ impl Processes {
         }
     }
 
+    pub fn forget_densities(&mut self) {
+        self.scaler = Scaler::default();
+    }
+
     pub fn rows(&mut self, mut watch: Option<&mut Watch>, sample: &Sample) -> Vec<ProcessSample> {
         let now = Instant::now();
         let tallies = watch.as_mut().map(|watch| std::mem::take(&mut watch.ledger.tallies)).unwrap_or_default();
@@ -165,7 +169,7 @@ impl Processes {
         let by_perf = watch.sample.source == Source::Perf;
         let exposures: Vec<Exposure> = drafts.iter().map(|draft| exposure(draft, watch, duty, elapsed_ns)).collect();
         self.scaler.costs = Costs { probe_ns: watch.call_cost_ns, null_syscall_ns: watch.null_syscall_ns };
-        self.scaler.learn(drafts.iter().map(|draft| &draft.process).zip(&exposures));
+        self.scaler.learn(drafts.iter().map(|draft| &draft.process).zip(&exposures), watch.one_window);
         for (Draft { process, .. }, exposure) in drafts.iter_mut().zip(&exposures) {
             let seen: u64 = process.live.by_cpu.iter().map(CpuShare::calls).sum();
             let (quality, error) = if watch.unbroken || (process.who.kernel_thread && seen == 0) {

@@ -68,17 +68,18 @@ impl Evidence {
         self.probes += exposure.probes;
     }
 
-    fn absorb(&mut self, fresh: Self, interval: u64, costs: Costs) {
+    fn absorb(&mut self, fresh: Self, interval: u64, costs: Costs, one_window: bool) {
         self.interval = interval;
         if fresh.watched_ns <= 0.0 {
             return;
         }
         let [old, new] = [&*self, &fresh].map(|evidence| evidence.all_calls() / evidence.work_ns(costs));
         let change = if self.watched_ns > 0.0 { (new - old).abs() / new.max(old).max(f64::MIN_POSITIVE) } else { 0.0 };
-        let has_changed = fresh.watched_ns >= CONVINCING_NS && change > 0.5;
+        // One window, however long, may have met a stall or a passing phase. It gets half the say at most.
+        let has_changed = !one_window && fresh.watched_ns >= CONVINCING_NS && change > 0.5;
         // Evidence from a long unbroken stretch must not outweigh the windows that follow it.
-        let room = (ENOUGH_NS - fresh.watched_ns) / self.watched_ns.max(1.0);
-        let keep = if has_changed { 0.0 } else { room.clamp(0.0, 0.95) };
+        let room_ns = (ENOUGH_NS - fresh.watched_ns).max(if one_window { fresh.watched_ns } else { 0.0 });
+        let keep = if has_changed { 0.0 } else { (room_ns / self.watched_ns.max(1.0)).min(0.95) };
         self.wobble += 0.3 * (change - self.wobble);
         self.calls.retain(|_, calls| {
             *calls *= keep;
@@ -117,7 +118,7 @@ pub struct Scaler {
 
 impl Scaler {
     /// Takes in what was seen of each process, which its `live.by_cpu` holds.
-    pub fn learn<'a>(&mut self, seen: impl Iterator<Item = (&'a ProcessSample, &'a Exposure)>) {
+    pub fn learn<'a>(&mut self, seen: impl Iterator<Item = (&'a ProcessSample, &'a Exposure)>, one_window: bool) {
         self.interval += 1;
         let mut fresh: FxHashMap<Subject, Evidence> = FxHashMap::default();
         for (process, exposure) in seen {
@@ -128,7 +129,7 @@ impl Scaler {
             }
         }
         fresh.into_iter().for_each(|(subject, fresh)| {
-            self.evidence.entry(subject).or_default().absorb(fresh, self.interval, self.costs)
+            self.evidence.entry(subject).or_default().absorb(fresh, self.interval, self.costs, one_window)
         });
     }
 
@@ -173,10 +174,14 @@ mod tests {
 
     /// One interval of one process; returns its calls in all.
     fn interval(scaler: &mut Scaler, pid: u32, seen: u64, exposure: Exposure) -> Option<u64> {
+        interval_of(scaler, pid, seen, exposure, false)
+    }
+
+    fn interval_of(scaler: &mut Scaler, pid: u32, seen: u64, exposure: Exposure, one_window: bool) -> Option<u64> {
         let mut seen = process(pid, "worker", 0.0, &[("read", seen)]);
         seen.live.by_cpu = vec![CpuShare { syscalls: seen.syscalls.take().unwrap(), ..CpuShare::default() }];
         seen.exited = exposure.short_lived;
-        scaler.learn([(&seen, &exposure)].into_iter());
+        scaler.learn([(&seen, &exposure)].into_iter(), one_window);
         scaler.extend(&mut seen, &exposure)?;
         Some(seen.live.by_cpu.iter().flat_map(|share| &share.syscalls).map(|count| count.calls).sum())
     }
@@ -205,6 +210,13 @@ mod tests {
         let mut scaler = Scaler::default();
         interval(&mut scaler, 7, 1000, ran(1000.0, 0.0));
         assert_eq!(interval(&mut scaler, 7, 20_000, ran(5.0, 995.0)), Some(4_000_000));
+    }
+
+    #[test]
+    fn one_window_in_a_stall_does_not_empty_the_row() {
+        let mut scaler = Scaler::default();
+        interval(&mut scaler, 7, 40_000, ran(1000.0, 0.0));
+        assert_eq!(interval_of(&mut scaler, 7, 0, ran(125.0, 875.0), true), Some(17_500));
     }
 
     #[test]

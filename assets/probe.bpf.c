@@ -27,7 +27,7 @@ static long (*read_kernel)(void *to, u32 size, u64 from) = (void *)4;
 static long (*namespace_pid)(u64 device, u64 inode, void *ids, u32 size) = (void *)120;
 
 enum { HASH = 1, ARRAY = 2, PERF_EVENT_ARRAY = 4, PERCPU_ARRAY = 6, LRU_HASH = 9 };
-enum { SYSCALL, SLICE };
+enum { SLICE = 1, ODD_ROUND = 2 };
 enum { COMPAT = 1, NEWBORN = 2, EXECED = 4, EXITED = 8 };
 #define ONLY_IF_NEW 1
 #define CURRENT_CPU 0xffffffffULL
@@ -37,13 +37,14 @@ enum { COMPAT = 1, NEWBORN = 2, EXECED = 4, EXITED = 8 };
 #define CALLS_PER_CHALLENGE 256
 
 // With the CPU in the key, no two CPUs write one entry, and memory does not grow as CPUs x keys.
-// The generation changes at exec and exit, which keeps a reused pid or a new ABI apart.
+// The generation changes at exec and exit, which keeps a reused pid or a new ABI apart. A round
+// lasts from one read to the next; its mark tells the reader what came while it was reading.
 struct key {
 	u32 pid;
 	int number;
 	u16 cpu;
 	u8 generation;
-	u8 kind;
+	u8 marks;
 };
 
 // Padded so that the cache lines of the counts hold nothing of a neighbour's.
@@ -51,6 +52,7 @@ struct entry {
 	u64 count; // calls, or for a slice, switches
 	u64 cpu_ns;
 	u64 watched_ns;
+	u64 watched_switches;
 	u64 faults;
 	u64 created_ns;
 	u64 named_ns; // 0 unless the name is the main thread's
@@ -58,11 +60,11 @@ struct entry {
 	u32 parent;
 	u32 local_pid;
 	u32 flags;
-	u32 padding[5];
+	u32 padding[3];
 };
 
-// A CPU's most frequent syscalls are counted in slots, which spares them the hash map. A round
-// lasts from one read to the next. Rounds use two banks in turn, so that one can be read at rest.
+// A CPU's most frequent syscalls are counted in slots, which spares them the hash map. Rounds
+// use two banks in turn, so that one can be read at rest.
 struct slot {
 	struct key key;
 	u32 round;
@@ -165,7 +167,7 @@ INLINE struct entry *insert(struct key *key, u64 ids, struct cpu_state *state, s
 	return map_lookup(&entries, key);
 }
 
-// Moves a slot's count to the hash map, to make room for a more frequent syscall.
+// Moves a slot's count to the hash map, once its process has ended or another syscall is more frequent.
 INLINE void vacate(struct slot *slot, struct cpu_state *state)
 {
 	// Linux 4.17 takes keys and values only from the stack.
@@ -192,19 +194,23 @@ SECTION("raw_tp/sys_enter") int on_syscall(u64 *arguments)
 	int number = arguments[1];
 	u8 generation = current_generation(pid);
 	struct slot *slot = &bank->slots[(pid * 31 + number) * 0x61c88647 >> (32 - SLOT_BITS)];
+	// Keeps the compiler from spilling the index, whose bounds verifiers before 5.10 would forget.
+	asm volatile("" : "+r"(slot));
 	if (slot->round == round && slot->key.pid == pid && slot->key.number == number &&
 	    slot->key.generation == generation) {
 		slot->entry.count++;
 		return 0;
 	}
-	struct key key = { pid, number, this_cpu(), generation, SYSCALL };
-	struct entry *entry;
+	struct key key = { pid, number, this_cpu(), generation, side * ODD_ROUND };
+	struct entry *entry = slot->round == round ? map_lookup(&entries, &key) : 0;
+	if (!entry && slot->round == round && slot->key.generation != current_generation(slot->key.pid))
+		vacate(slot, state);
 	if (slot->round != round) {
 		slot->round = round;
 		slot->key = key;
 		entry = &slot->entry;
 		begin(entry, ids, control);
-	} else if (!(entry = map_lookup(&entries, &key)) && !(entry = insert(&key, ids, state, control))) {
+	} else if (!entry && !(entry = insert(&key, ids, state, control))) {
 		state->dropped_calls++;
 		return 0;
 	}
@@ -245,7 +251,8 @@ INLINE void close_slice(u64 shortest_ns, u64 switches, u32 event)
 		u64 total = counter > 0 ? counter : 0;
 		u64 faults = total >= state->faults_at_start ? total - state->faults_at_start : 0;
 		state->faults_at_start = total;
-		struct key key = { ids >> 32, 0, this_cpu(), current_generation(ids >> 32), SLICE };
+		u8 marks = SLICE | (control->round & 1) * ODD_ROUND;
+		struct key key = { ids >> 32, 0, this_cpu(), current_generation(ids >> 32), marks };
 		struct entry *entry = map_lookup(&entries, &key);
 		if (!entry)
 			entry = insert(&key, ids, state, control);
@@ -257,6 +264,7 @@ INLINE void close_slice(u64 shortest_ns, u64 switches, u32 event)
 			entry->count += switches;
 			entry->cpu_ns += now - start;
 			entry->watched_ns += watched_ns > 0 ? watched_ns : 0;
+			entry->watched_switches += clock & 1 ? switches : 0;
 			entry->faults += faults;
 			entry->flags |= event;
 		}

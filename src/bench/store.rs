@@ -61,10 +61,15 @@ fn parse(bytes: &[u8]) -> Result<Profile> {
     ensure!(!bytes.is_empty(), "it is empty");
     let json: serde_json::Value =
         serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)).context("it is not valid JSON")?;
+    ensure!(json["format"] == profile::FORMAT, "it is not a kptitop profile");
     if let Some(newer) = json["version"].as_u64().filter(|version| *version > profile::VERSION.into()) {
         bail!("it is in format version {newer}, newer than this kptitop reads ({}); upgrade kptitop", profile::VERSION);
     }
-    ensure!(json["format"] == profile::FORMAT && json["version"] == profile::VERSION, "it is not a kptitop profile");
+    ensure!(
+        json["version"] == profile::VERSION,
+        "it is damaged: its version is {}, not a known whole number",
+        json["version"]
+    );
     let profile: Profile = serde_json::from_value(json).context("it is damaged")?;
     profile.defect().map_or(Ok(profile), |defect| bail!("it is damaged: {defect}"))
 }
@@ -180,6 +185,7 @@ mod tests {
         assert!(why(&VERSION_1[..200]).contains("not valid JSON"));
         assert!(why("{}").contains("not a kptitop profile"));
         assert!(why(&VERSION_1.replacen("\"version\": 1", "\"version\": 2", 1)).contains("version 2, newer"));
+        assert!(why(&VERSION_1.replacen("\"version\": 1", "\"version\": 1.0", 1)).contains("its version is 1.0"));
         assert!(why(&VERSION_1.replacen("\"ns\": ", "\"ns\": -", 2)).contains("damaged"));
     }
 

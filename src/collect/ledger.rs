@@ -24,8 +24,9 @@ pub struct Tally {
     pub parent: Option<u32>,
     pub execed: bool,
     pub exited: bool,
-    /// CPU time spent inside the probe's windows.
+    /// CPU time and switches inside the probe's windows.
     pub watched_ns: u64,
+    pub watched_switches: u64,
     pub shares: Vec<CpuShare>,
     /// The part of `shares` that was counted while the switch hook was on, and so is exact.
     pub settled: Account,

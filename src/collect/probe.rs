@@ -19,6 +19,8 @@ const SWITCH_HOOK_COST: f64 = 3.0;
 const SHED_HOOK_ABOVE: f64 = 0.3;
 const RESTORE_HOOK_BELOW: f64 = 0.2;
 
+/// The next window comes early once processes that none has caught take this share of the CPU time.
+const HURRY_ABOVE_UNSEEN: f64 = 0.1;
 /// The probe is timed only when it attaches, so one that stays on keeps the cost that it began
 /// with. A few trials at the start keep one spoilt timing, or a cold first attach, from setting it.
 const TRIAL_ATTACHES: usize = 3;
@@ -215,7 +217,7 @@ impl Probe {
     /// Plans the next interval on the finished one's rates.
     pub fn reconsider(&mut self, sample: &Sample) {
         let (cpus, elapsed_ns) = (&sample.cpus, sample.elapsed_ns);
-        if sample.misses_much() {
+        if sample.unseen_share() > HURRY_ABOVE_UNSEEN {
             self.governor.hurry();
         }
         let dearest_share = |probes: fn(&CpuSample) -> f64| {

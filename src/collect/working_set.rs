@@ -13,6 +13,11 @@ use crate::model::sample::WorkingSet;
 
 pub fn measure(pid: u32, time: Duration) -> Result<WorkingSet> {
     let explain = |error: io::Error| match error.kind() {
+        io::ErrorKind::PermissionDenied if nix::unistd::geteuid().is_root() => {
+            anyhow!(
+                "even root may not read pid {pid}'s memory map here; it takes CAP_SYS_PTRACE, and a security module may refuse it"
+            )
+        }
         io::ErrorKind::PermissionDenied => anyhow!("pid {pid} belongs to another user; run with sudo"),
         _ if !super::pid_files::is_running(pid) => anyhow!("pid {pid} is not running"),
         _ => anyhow!("can't measure pid {pid}: {error}"),
@@ -20,11 +25,13 @@ pub fn measure(pid: u32, time: Duration) -> Result<WorkingSet> {
     if Stat::of_process(pid).is_some_and(|stat| stat.kernel_thread) {
         bail!("pid {pid} is a kernel thread, which has no memory of its own");
     }
+    let open_smaps = || fs::File::open(format!("/proc/{pid}/smaps")).map_err(explain);
+    // A process that can't be measured must not be disturbed.
+    open_smaps()?;
     let mut clear_refs = fs::OpenOptions::new().write(true).open(format!("/proc/{pid}/clear_refs")).map_err(explain)?;
     clear_refs.write_all(b"1").map_err(explain)?;
     std::thread::sleep(time);
-    let smaps = fs::File::open(format!("/proc/{pid}/smaps")).map_err(explain)?;
-    let measured = parse_smaps(BufReader::new(smaps), None).map_err(explain)?;
+    let measured = parse_smaps(BufReader::new(open_smaps()?), None).map_err(explain)?;
     if measured == WorkingSet::default() {
         bail!("pid {pid} ended while it was being measured");
     }

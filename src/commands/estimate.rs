@@ -14,6 +14,8 @@ use crate::model::report::Causes;
 use crate::model::value::Quality;
 use crate::output::{json, text};
 
+const MOST_ENTRIES_PER_S: f64 = 20e6;
+
 pub fn run(args: &args::Estimate) -> Result<()> {
     let host = host::read(&Root::live());
     let profile = choose_profile(args.profile.profile.as_deref(), &host)?;
@@ -25,6 +27,9 @@ pub fn run(args: &args::Estimate) -> Result<()> {
     let mut workload =
         Workload { tlb_entries: args.wss.map(|size| size as f64 / 4096.0), ..Workload::of_syscalls(args.syscalls) };
     (workload.entries[Entry::Switch], workload.entries[Entry::Fault]) = (args.cswch, args.faults);
+    if workload.entries.sum() > MOST_ENTRIES_PER_S {
+        note("no one CPU enters the kernel that often; divide a host's rates by its number of busy CPUs");
+    }
     let (charge, seen) = match args.rates_from {
         RatesFrom::KptiOn => (prices.already_paid(&workload), "on"),
         RatesFrom::KptiOff => (prices.would_pay(&workload, Span::default()), "off"),

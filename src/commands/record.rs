@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use anyhow::{Context, Result, anyhow};
 
 use super::args::Record;
-use super::setup::Setup;
+use super::setup::{BadUsage, Setup};
 use super::streams::note;
 use crate::model::human::bytes;
 use crate::model::sample::{Gap, Source};
@@ -13,6 +13,9 @@ use crate::record::{Header, Recorder};
 use crate::sys::files::Target;
 
 pub async fn run(args: Record) -> Result<()> {
+    if args.file.as_os_str() == "-" {
+        return Err(BadUsage("record writes to a file, not to stdout; give it a name".into()).into());
+    }
     let mut setup = Setup::new(&args.live)?;
     let interval = args.duration.map_or(setup.settings.interval, |duration| duration.min(setup.settings.interval));
     setup.settings.interval = interval.max(std::time::Duration::from_millis(10));
@@ -40,6 +43,7 @@ pub async fn run(args: Record) -> Result<()> {
             .with_context(|| format!("can't write {name}; its first {} samples are safe", recorder.samples))?;
         left = left.saturating_sub(std::time::Duration::from_nanos(sample.elapsed_ns));
     }
-    note(&format!("wrote {} samples, {}", recorder.samples, bytes(recorder.bytes as f64)));
+    let plural = if recorder.samples == 1 { "" } else { "s" };
+    note(&format!("wrote {} sample{plural}, {}", recorder.samples, bytes(recorder.bytes as f64)));
     Ok(())
 }

@@ -26,11 +26,11 @@ pub struct Sample {
 }
 
 impl Sample {
-    /// Whether processes whose syscalls are unknown took a tenth of the CPU time or more.
-    pub fn misses_much(&self) -> bool {
+    /// The share of the CPU time that went to processes whose syscalls are unknown.
+    pub fn unseen_share(&self) -> f64 {
         let cpu_ns = |process: &ProcessSample| process.cpu_ns.unwrap_or(0) as f64;
-        let unknown_ns: f64 = self.processes.iter().filter(|process| process.syscalls.is_none()).map(cpu_ns).sum();
-        unknown_ns > 0.1 * self.processes.iter().map(cpu_ns).sum::<f64>()
+        let unseen_ns: f64 = self.processes.iter().filter(|process| process.syscalls.is_none()).map(cpu_ns).sum();
+        unseen_ns / self.processes.iter().map(cpu_ns).sum::<f64>().max(1.0)
     }
 
     pub fn why_missing(&self, gap: Gap) -> Reason {

@@ -83,6 +83,12 @@ fn in_a_switch_storm_the_hook_gives_way_and_the_counts_hold() {
     let (_, before) = (monitor.line(), kernels_switches());
     let (reports, after) = (json_lines(&[monitor.line(), monitor.line()].join("\n")), kernels_switches());
     assert_near(count_for(&reports, "workload", |process| number(&process["cswch_per_s"])), after - before, 5.0);
+    // Each switch goes with two calls. The margin is for a noisy machine.
+    assert_near(
+        count_for(&reports, "workload", |process| number(&process["syscalls_per_s"])),
+        2.0 * (after - before),
+        60.0,
+    );
     assert!(number(&reports[1]["probe"]["duty_pct"]) < 50.0 && reports[1]["inexact"]["syscalls_per_s"] == "sampled");
 }
 

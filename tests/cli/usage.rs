@@ -25,6 +25,7 @@ fn bad_input_gets_one_clear_line_and_the_right_status() {
         ("estimate --syscalls 5k --wss 3parsecs", 2, "parsecs"),
         ("check --root /no/such", 1, "/no/such"),
         ("replay Cargo.toml", 1, "not a kptitop recording"),
+        ("record -", 2, "not to stdout"),
         ("replay tests/formats/recording-v1.kpti --cgroup /typo", 1, "no process"),
         ("bench --baseline Cargo.toml", 1, "not valid JSON"),
         ("bench -o /no/such/file", 1, "can't write"),

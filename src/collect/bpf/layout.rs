@@ -2,7 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-pub const SYSCALL: u8 = 0;
+pub const SLICE: u8 = 1;
+pub const ODD_ROUND: u8 = 2;
 
 pub const COMPAT: u32 = 1;
 pub const NEWBORN: u32 = 2;
@@ -16,7 +17,7 @@ pub struct Key {
     pub number: i32,
     pub cpu: u16,
     pub generation: u8,
-    pub kind: u8,
+    pub marks: u8,
 }
 
 #[repr(C)]
@@ -25,6 +26,7 @@ pub struct Entry {
     pub count: u64,
     pub cpu_ns: u64,
     pub watched_ns: u64,
+    pub watched_switches: u64,
     pub faults: u64,
     pub created_ns: u64,
     pub named_ns: u64,
@@ -32,7 +34,7 @@ pub struct Entry {
     pub parent: u32,
     pub local_pid: u32,
     pub flags: u32,
-    pub padding: [u32; 5],
+    pub padding: [u32; 3],
 }
 
 #[repr(C)]

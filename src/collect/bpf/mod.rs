@@ -36,6 +36,8 @@ pub struct BpfTap {
     hooks_trusted: bool,
     /// Each CPU's state when the entries were last drained.
     drained: Vec<CpuState>,
+    /// Entries of this round that the last read took out of the hash map.
+    taken_early: Vec<(Key, Entry)>,
 }
 
 impl BpfTap {
@@ -71,6 +73,7 @@ impl BpfTap {
             syscall_link: None,
             hooks_trusted: true,
             drained: vec![CpuState::zeroed(); cpus.len()],
+            taken_early: Vec::new(),
             maps,
             programs,
             cpus,
@@ -97,9 +100,13 @@ impl BpfTap {
         let ended = self.control.round as u32;
         self.control.round += 1;
         self.publish_control();
-        let mut entries = Vec::new();
+        let mut entries = std::mem::take(&mut self.taken_early);
+        // Keeping the new round's entries for later puts a process's birth before its other news.
         // Whatever a failed read leaves in the map is taken by the next.
-        let _ = self.maps.entries.drain(|key, entry| entries.push((*key, *entry)));
+        let _ = self.maps.entries.drain(|key, entry| {
+            let has_ended = (key.marks & layout::ODD_ROUND != 0) == (ended & 1 == 1);
+            if has_ended { &mut entries } else { &mut self.taken_early }.push((*key, *entry));
+        });
         // Read last, so that a call that was being counted as the round ended is in.
         let banks = self.maps.banks.get(&(ended & 1)).unwrap_or_default();
         let slots = banks.iter().flat_map(|bank| &bank.0).filter(|slot| slot.round == ended);
@@ -118,12 +125,13 @@ impl BpfTap {
         if entry.flags & layout::NEWBORN != 0 {
             tally.parent = Some(entry.parent);
         }
-        if key.kind == layout::SYSCALL {
+        if key.marks & layout::SLICE == 0 {
             let abi = if entry.flags & layout::COMPAT != 0 { COMPAT_ABI } else { NATIVE_ABI };
             let count = SyscallCount { id: SyscallId { abi, number: key.number }, calls: entry.count };
             return tally.on_cpu(key.cpu.into()).syscalls.push(count);
         }
         tally.watched_ns += entry.watched_ns.min(entry.cpu_ns);
+        tally.watched_switches += entry.watched_switches;
         let share = tally.on_cpu(key.cpu.into());
         share.cpu_ns += entry.cpu_ns;
         share.switches += entry.count;

@@ -25,6 +25,9 @@ use identities::Identities;
 use polling::Polled;
 use scaling::{Costs, Exposure, Scaler};
 
+/// A process that starts or ends with less CPU time than this is unlike one that runs on.
+const BRIEF_NS: u64 = 10_000_000;
+
 pub struct Processes {
     view: PidView,
     pub poller: Option<Poller>,
@@ -37,6 +40,7 @@ pub struct Processes {
 struct Draft {
     process: ProcessSample,
     watched_ns: u64,
+    watched_switches: u64,
     short_lived: bool,
     /// /proc had no figures for it, so the hooks' rough ones stand in.
     unpolled: bool,
@@ -119,7 +123,8 @@ impl Processes {
             process.switches = sum(|share| share.switches).filter(|_| !unpolled);
             process.accounts = if unpolled { Quality::Sampled } else { Quality::Exact };
         }
-        Draft { process, watched_ns: tally.watched_ns, short_lived: tally.exited || tally.parent.is_some(), unpolled }
+        let short_lived = (tally.exited || tally.parent.is_some()) && process.cpu_ns.is_none_or(|ns| ns < BRIEF_NS);
+        Draft { process, watched_ns: tally.watched_ns, watched_switches: tally.watched_switches, short_lived, unpolled }
     }
 
     fn identify(&mut self, tally: &Tally, pid: u32, pid_is_hosts: bool, now: Instant) -> ProcessSample {
@@ -176,7 +181,7 @@ impl Processes {
                 (Quality::Exact, Some(0.0))
             } else if process.who.pid == self.view.own_pid {
                 // kptitop's own calls are timed by the windows, so the windows say nothing of the rest.
-                (Quality::Partial, Some(0.0))
+                (Quality::Partial, (seen > 0).then_some(0.0))
             } else if process.cpu_ns.is_none() {
                 let counts = process.live.by_cpu.iter_mut().flat_map(|share| &mut share.syscalls);
                 counts.for_each(|count| count.calls = (count.calls as f64 / duty.max(1e-3)) as u64);
@@ -249,10 +254,7 @@ fn exposure(draft: &Draft, watch: &Watch, duty: f64, elapsed_ns: u64) -> Exposur
     let calls = shares.iter().map(CpuShare::calls).sum::<u64>() as f64;
     let (mut watched_ns, mut probes) = match watch.sample.source {
         _ if watch.unbroken => (cpu_ns, calls),
-        Source::Bpf => (
-            draft.watched_ns as f64,
-            calls + shares.iter().map(|share| share.switches).sum::<u64>() as f64 * watch.switch_cost,
-        ),
+        Source::Bpf => (draft.watched_ns as f64, calls + draft.watched_switches as f64 * watch.switch_cost),
         // perf does not tell who ran in a window. Only a process with no time to spare was slowed.
         _ if cpu_ns > 0.85 * elapsed_ns as f64 => (cpu_ns * duty, calls),
         _ => (cpu_ns * duty, 0.0),

@@ -21,7 +21,7 @@ const FORGET_AFTER_INTERVALS: u64 = 120;
 enum Subject {
     Process(u32),
     /// The processes of one name, which stand in for a namesake that no window has caught. Those
-    /// that have just started or ended are pooled apart, as they differ from a parent that forks them.
+    /// that ran only for a moment are pooled apart, as they differ from a parent that forks them.
     Kind {
         name: Arc<str>,
         short_lived: bool,
@@ -124,7 +124,7 @@ impl Scaler {
         for (process, exposure) in seen {
             let kind = Subject::Kind { name: process.who.name.clone(), short_lived: exposure.short_lived };
             fresh.entry(kind).or_default().add_seen(&process.live.by_cpu, exposure);
-            if !process.exited {
+            if !(process.exited && exposure.short_lived) {
                 fresh.entry(Subject::Process(process.who.pid)).or_default().add_seen(&process.live.by_cpu, exposure);
             }
         }
@@ -224,6 +224,21 @@ mod tests {
         let mut scaler = Scaler::default();
         interval(&mut scaler, 7, 40_000, ran(1000.0, 0.0));
         assert_eq!(interval(&mut scaler, 8, 0, ran(0.0, 500.0)), Some(20_000));
+    }
+
+    #[test]
+    fn a_parent_that_has_ended_keeps_its_own_syscalls() {
+        let mut scaler = Scaler::default();
+        let mut rows = [(7, "clone"), (8, "getppid")].map(|(pid, name)| process(pid, "worker", 0.0, &[(name, 100)]));
+        for row in &mut rows {
+            row.live.by_cpu = vec![CpuShare { syscalls: row.syscalls.take().unwrap(), ..CpuShare::default() }];
+            row.exited = true;
+        }
+        let exposures = [ran(10.0, 90.0), Exposure { short_lived: true, ..ran(0.1, 0.0) }];
+        scaler.learn(rows.iter().zip(&exposures), false);
+        scaler.extend(&mut rows[0], &exposures[0]);
+        let counts = &rows[0].live.by_cpu[0].syscalls;
+        assert_eq!((counts.len(), counts[0].calls), (1, 1000));
     }
 
     #[test]

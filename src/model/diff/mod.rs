@@ -20,6 +20,8 @@ use super::value::number;
 /// change counts only where the host changed or the user measured the throughput.
 const DRIFT: f64 = 0.25;
 const LEAST_CHANGE: f64 = 0.03;
+/// A change this large is not called none just because the noise is larger.
+const LEAST_TO_DOUBT: f64 = 0.1;
 /// A change of less than this share of one CPU is nothing.
 const LEAST_CPUS: f64 = 0.03;
 /// A host's own chores can come and go by this much.
@@ -129,6 +131,13 @@ impl Diff {
         let amount = is_real(work.amount_ratio, work.amount_noise)
             .then(|| format!("{} work is done", more_or_less(work.amount_ratio)));
         let unit = format!("The unit of work{} is {}.", if work.assumed { " assumed" } else { "" }, work.unit);
+        let change = work.cost_ratio.max(1.0 / work.cost_ratio) - 1.0;
+        if !cost_changed && program.is_none() && change > floor.max(LEAST_TO_DOUBT) && extra_cpus.abs() >= LEAST_CPUS {
+            let seems = format!("The same work seems to take {} CPU", more_or_less(work.cost_ratio));
+            let amount = amount.map_or(String::new(), |amount| format!(", and {amount}"));
+            let noise = format!("The load varies too much to be sure (by {:.0}%)", 300.0 * work.cost_noise);
+            return (Cause::CannotTell, format!("{seems}{amount}. {noise}; record for longer. {unit}"));
+        }
         if !cost_changed {
             let within = format!(
                 "CPU time per unit of work is the same, within noise ({:+.0}%).",

@@ -68,3 +68,14 @@ fn calls_that_one_side_could_not_see_are_no_change_in_the_program() {
         diff.verdict
     );
 }
+
+#[test]
+fn a_large_change_inside_larger_noise_is_not_called_none() {
+    let mut summarizer = Summarizer::new();
+    for cpu_pct in [10.0, 90.0, 20.0, 95.0] {
+        summarizer.add(sample(2, vec![process(7, "server", cpu_pct, &[("read", 20)])]));
+    }
+    let noisy = summarizer.finish(&host(KptiState::On, false), None);
+    let diff = Diff::new(&noisy, &noisy, Some((31_000.0, 23_000.0)));
+    assert!(diff.cause == Cause::CannotTell && diff.verdict.contains("seems to take 35% more"), "{}", diff.verdict);
+}

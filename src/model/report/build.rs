@@ -15,6 +15,10 @@ pub(super) const IDLE_PROCESS_SHARE: f64 = 0.01;
 /// Housekeeping grows with the CPUs, so a big host is idle up to this share of them all.
 const IDLE_HOST_SHARE: f64 = 0.005;
 
+/// A sampled sum can be too high, so it is called a lower bound only where processes with more than
+/// this share of the CPU time are missing from it.
+pub(super) const MOSTLY_UNSEEN: f64 = 1.0 / 3.0;
+
 const NO_BASELINE: Reason = Reason::Fixed("the process was not seen at both ends of the interval");
 const BETWEEN_WINDOWS: Reason = Reason::Fixed("the process has run only between the probe's windows");
 
@@ -151,7 +155,7 @@ impl Builder<'_> {
             Err(why) if processes.is_empty() => Err(why),
             Err(_) => of_processes(|row| &row.syscalls_per_s).map(with_quality(Quality::Partial)),
             counted if sample.probe.source == Source::Proc => counted.map(with_quality(Quality::Partial)),
-            counted if sample.misses_much() => counted.map(with_quality(Quality::Partial)),
+            counted if sample.unseen_share() > MOSTLY_UNSEEN => counted.map(with_quality(Quality::Partial)),
             // A few processes that ran only between windows are part of the sampling error.
             counted if sample.probe.quality == Quality::Sampled => counted.map(with_quality(Quality::Sampled)),
             counted => counted,

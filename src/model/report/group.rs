@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use rustc_hash::FxHashMap;
 
-use super::build::IDLE_PROCESS_SHARE;
+use super::build::{IDLE_PROCESS_SHARE, MOSTLY_UNSEEN};
 use super::{Cost, Lead, Report, Row, Subject, SyscallRate};
 use crate::model::cgroup;
 use crate::model::cost::{Estimate, Span};
@@ -117,6 +117,11 @@ fn sum_rows(name: String, rows: &[&Row]) -> Row {
     sum.kpti = sum_costs(rows, |row| &row.kpti, busy_pct);
     sum.if_pcid = sum_costs(rows, |row| &row.if_pcid, busy_pct);
     sum.if_no_pcid = sum_costs(rows, |row| &row.if_no_pcid, busy_pct);
+    if is_sampled_and_mostly_seen(rows, busy_pct) {
+        sum.syscalls_per_s.iter_mut().for_each(|rate| rate.quality = Quality::Sampled);
+        let costs = [&mut sum.kpti, &mut sum.if_pcid, &mut sum.if_no_pcid].into_iter().flatten();
+        costs.for_each(|cost| cost.quality = cost.quality.min(Quality::Sampled));
+    }
     let mut by_name: std::collections::BTreeMap<&Cow<str>, (f64, f64)> = Default::default();
     for rate in rows.iter().flat_map(|row| &row.syscalls) {
         let (per_s, cost_cpu_pct) = by_name.entry(&rate.name).or_default();
@@ -130,6 +135,13 @@ fn sum_rows(name: String, rows: &[&Row]) -> Row {
     sum.syscalls = by_name.into_iter().map(rate).collect();
     sum.syscalls.sort_by(|a, b| b.per_s.total_cmp(&a.per_s));
     sum
+}
+
+fn is_sampled_and_mostly_seen(rows: &[&Row], busy_pct: f64) -> bool {
+    let quality = |row: &Row| row.syscalls_per_s.as_ref().map_or(Quality::Partial, |rate| rate.quality);
+    let unseen = rows.iter().filter(|row| quality(row) == Quality::Partial);
+    rows.iter().any(|row| quality(row) == Quality::Sampled)
+        && unseen.filter_map(|row| number(&row.busy_pct)).sum::<f64>() <= MOSTLY_UNSEEN * busy_pct
 }
 
 fn sum_costs(rows: &[&Row], cost: fn(&Row) -> &Cost, busy_pct: f64) -> Cost {

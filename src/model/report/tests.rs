@@ -87,3 +87,21 @@ fn what_no_source_could_see_is_missing_and_not_zero() {
     let found = report(&host(KptiState::On, true), &unprivileged);
     assert!(found.total.faults_per_s.is_err() && found.cpus[0].busy_pct.is_err());
 }
+
+#[test]
+fn a_sampled_sum_is_a_lower_bound_only_where_much_was_not_seen() {
+    for (unseen_cpu_pct, quality) in [(10.0, Quality::Sampled), (80.0, Quality::Partial)] {
+        let mut seen = process(7, "server", 60.0, &[("read", 500_000)]);
+        let mut unseen = process(8, "server", unseen_cpu_pct, &[]);
+        (seen.syscall_quality, unseen.syscalls) = (Quality::Sampled, None);
+        let mut windowed = sample(2, vec![seen, unseen]);
+        windowed.probe.quality = Quality::Sampled;
+        let found = report(&host(KptiState::On, true), &windowed);
+        for row in [&found.total, &found.groups(GroupBy::Command)[0]] {
+            assert_eq!(
+                [row.syscalls_per_s.as_ref().unwrap().quality, row.kpti.as_ref().unwrap().quality],
+                [quality; 2]
+            );
+        }
+    }
+}

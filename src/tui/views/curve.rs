@@ -20,13 +20,15 @@ const SIDE_WIDTH: u16 = 46;
 struct LivePoint {
     symbol: &'static str,
     label: String,
-    /// Entries for each busy second, and percent lost; `None` when idle.
+    /// Entries for each busy second, and percent lost.
     at: Option<(f64, f64)>,
+    is_idle: bool,
 }
 
 impl LivePoint {
     fn of(symbol: &'static str, label: String, row: &Row, cpu_count: usize, lead: Lead) -> Self {
-        Self { symbol, label, at: row.entries_per_busy_s(cpu_count).zip(row.loss_pct(lead)) }
+        let is_idle = row.cost(lead).as_ref().is_ok_and(|cost| cost.loss_pct.is_none());
+        Self { symbol, label, at: row.entries_per_busy_s(cpu_count).zip(row.loss_pct(lead)), is_idle }
     }
 
     fn mark(&self) -> Option<Mark> {
@@ -38,8 +40,9 @@ impl LivePoint {
     }
 
     fn legend(&self) -> Line<'static> {
+        let missing = if self.is_idle { "idle" } else { "-" };
         let figures =
-            self.at.map_or("idle".into(), |(per_s, loss_pct)| format!("{}/s, {}%", count(per_s), percent(loss_pct)));
+            self.at.map_or(missing.into(), |(per_s, loss_pct)| format!("{}/s, {}%", count(per_s), percent(loss_pct)));
         Line::from(vec![format!(" {} ", self.symbol).bold(), format!("{}: {figures}", self.label).into()])
     }
 }

@@ -92,6 +92,7 @@ struct control {
 	// Even: stopped at this reading. It is one word so that it changes at once.
 	u64 window_clock;
 	u64 round;
+	u64 switches_only_in_windows;
 	u64 namespace_device;
 	u64 namespace_inode;
 	// A task is 32-bit if the saved register at this offset, masked, has this value.
@@ -234,6 +235,8 @@ INLINE void close_slice(u64 shortest_ns, u64 switches, u32 event)
 	if (!control || !state || state->closing)
 		return;
 	state->hook_work++;
+	if (switches && control->switches_only_in_windows && !(control->window_clock & 1))
+		return;
 	u64 now = now_ns(), start = state->slice_start_ns;
 	if (now - start < shortest_ns)
 		return;

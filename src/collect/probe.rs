@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::budget::{Governor, Policy, Spending};
 use super::ledger::Ledger;
 use super::probe_cost::ProbeCost;
-use super::tap::{Activity, Tap};
+use super::tap::{Activity, SwitchHook, Tap};
 use crate::model::sample::{CpuSample, ProbeSample, Sample, Source};
 use crate::model::status::Problem;
 use crate::model::value::Quality;
@@ -150,7 +150,11 @@ impl Probe {
 
     fn obey_governor(&mut self) {
         let (wants_attached, start) = (self.governor.wants_attached(), thread_cpu_time());
-        let wants_hook = !self.hook_shed || (wants_attached && !self.governor.is_unbroken());
+        let wants_hook = match self.hook_shed {
+            false => SwitchHook::Always,
+            true if wants_attached && !self.governor.is_unbroken() => SwitchHook::InWindow,
+            true => SwitchHook::Off,
+        };
         if let Some(since) = self.attached.take_if(|_| !wants_attached) {
             self.watched += monotonic_time().saturating_sub(since);
             self.unbroken = false;

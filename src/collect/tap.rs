@@ -13,6 +13,15 @@ pub struct Activity {
     pub hook_work: u64,
 }
 
+/// When the hook on context switches, the dearest of the hooks, is at work.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SwitchHook {
+    Always,
+    /// It idles until the window opens: beside another tracer, attaching can wait 100 ms for RCU.
+    InWindow,
+    Off,
+}
+
 pub trait Tap {
     fn attach(&mut self) -> Result<(), Problem>;
 
@@ -34,6 +43,5 @@ pub trait Tap {
     /// Says whether what the hooks count from now on is whole, or only a guide to /proc's figures.
     fn trust_hooks(&mut self, _trusted: bool) {}
 
-    /// Attaches or detaches the hook on context switches, the dearest of them.
-    fn hook_switches(&mut self, _hooked: bool) {}
+    fn hook_switches(&mut self, _when: SwitchHook) {}
 }

@@ -65,6 +65,7 @@ pub struct CpuState {
 pub struct Control {
     pub window_clock: u64,
     pub round: u64,
+    pub switches_only_in_windows: u64,
     pub namespace_device: u64,
     pub namespace_inode: u64,
     pub compat_offset: u64,

@@ -9,7 +9,7 @@ use bytemuck::Zeroable;
 
 use super::ledger::{Ledger, Tally};
 use super::pid_files::PidView;
-use super::tap::{Activity, Tap};
+use super::tap::{Activity, SwitchHook, Tap};
 use crate::model::human::text_from_bytes;
 use crate::model::sample::{SyscallCount, combine_calls};
 use crate::model::status::Problem;
@@ -49,13 +49,13 @@ impl BpfTap {
         let (compat_offset, compat_mask, compat_value) = COMPAT_TEST;
         // Round 0 would match the slots that were never used.
         let control = Control {
-            window_clock: 0,
             round: 1,
             namespace_device,
             namespace_inode,
             compat_offset,
             compat_mask,
             compat_value,
+            ..Control::zeroed()
         };
         maps.controls.set(&0, &control).map_err(refused)?;
         for (cpu, fd) in fault_counters {
@@ -228,8 +228,12 @@ impl Tap for BpfTap {
         self.hooks_trusted = trusted;
     }
 
-    fn hook_switches(&mut self, hooked: bool) {
+    fn hook_switches(&mut self, when: SwitchHook) {
+        let only_in_windows = u64::from(when != SwitchHook::Always);
+        if std::mem::replace(&mut self.control.switches_only_in_windows, only_in_windows) != only_in_windows {
+            self.publish_control();
+        }
         let attach = || attach_raw_tracepoint(c"sched_switch", &self.programs.on_switch).ok();
-        self.switch_link = if hooked { self.switch_link.take().or_else(attach) } else { None };
+        self.switch_link = if when == SwitchHook::Off { None } else { self.switch_link.take().or_else(attach) };
     }
 }

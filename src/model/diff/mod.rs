@@ -97,8 +97,8 @@ impl Diff {
         ))
     }
 
-    /// Names the program whose calls changed most for each unit of work.
-    fn changed_program(&self, amount_ratio: f64) -> Option<String> {
+    /// Names the program whose calls for each unit of work changed most, by a ratio that `counts`.
+    fn changed_program(&self, amount_ratio: f64, counts: impl Fn(f64) -> bool) -> Option<String> {
         let per_work =
             |moved: &SyscallMove| Pair { after: moved.per_s.after.map(|rate| rate / amount_ratio), ..moved.per_s };
         let busiest = self
@@ -106,8 +106,10 @@ impl Diff {
             .iter()
             .map(|moved| moved.per_s.before.unwrap_or(0.0).max(moved.per_s.after.unwrap_or(0.0)))
             .fold(0.0, f64::max);
-        let mut moved =
-            self.syscalls.iter().filter(|moved| per_work(moved).has_moved(LEAST_CALLS_PER_S.max(0.2 * busiest)));
+        let mut moved = self.syscalls.iter().filter(|moved| {
+            let calls = per_work(moved);
+            calls.has_moved(LEAST_CALLS_PER_S.max(0.2 * busiest)) && counts(calls.ratio().unwrap_or(f64::INFINITY))
+        });
         let first = moved.next()?;
         let also = moved
             .find(|next| next.process == first.process)
@@ -123,7 +125,7 @@ impl Diff {
     }
 
     fn judge(&mut self, work: &Work, cpus: Pair, kpti_loss: Option<[Span; 2]>) -> (Cause, String) {
-        let program = self.changed_program(work.amount_ratio);
+        let program = self.changed_program(work.amount_ratio, |_| true);
         let floor = if self.host_changes.is_empty() && work.assumed { DRIFT } else { LEAST_CHANGE };
         let is_real = |ratio: f64, noise: f64| ratio.max(1.0 / ratio) - 1.0 > floor.max(3.0 * noise);
         let extra_cpus = cpus.after.unwrap_or(0.0) * (1.0 - 1.0 / work.cost_ratio);
@@ -169,7 +171,12 @@ impl Diff {
             .map(|change| change.what.as_str())
             .filter(|what| !["KPTI", "PCID"].contains(what))
             .collect();
-        let (cause, blame) = match (self.kpti_change().filter(|_| could_be_kpti), program) {
+        let kpti_change = self.kpti_change().filter(|_| could_be_kpti);
+        // To take the blame from KPTI, calls must move as the cost did, and by more than sampling can.
+        let rivals_kpti = |ratio: f64| if work.cost_ratio > 1.0 { ratio >= 2.0 } else { ratio <= 0.5 };
+        let program =
+            if kpti_change.is_some() { self.changed_program(work.amount_ratio, rivals_kpti) } else { program };
+        let (cause, blame) = match (kpti_change, program) {
             (Some(change), None) => (Cause::Kpti, format!("KPTI is the likely cause: {change}.")),
             (_, Some(program)) => (Cause::Program, program),
             (None, None) => (Cause::Unexplained, "The syscalls are much the same, so look at the work itself.".into()),
@@ -190,7 +197,7 @@ impl Diff {
         let busy =
             format!("CPUs busy went from {:.2} to {:.2}.", cpus.before.unwrap_or(0.0), cpus.after.unwrap_or(0.0));
         let busy_moved = cpus.difference().abs() >= HOUSEKEEPING_CPUS.max(DRIFT * cpus.before.unwrap_or(0.0));
-        let program = self.changed_program(1.0);
+        let program = self.changed_program(1.0, |_| true);
         let no_unit = "These recordings share no unit of work, so they can't tell more work from dearer work; pass --throughput BEFORE,AFTER.";
         if !busy_moved && program.is_none() && self.host_changes.is_empty() {
             return (Cause::NoChange, format!("No change in the host, its rates or its busy time. {busy} {no_unit}"));

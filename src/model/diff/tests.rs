@@ -25,6 +25,15 @@ fn kpti_is_blamed_when_it_came_on_and_its_cost_fits() {
 }
 
 #[test]
+fn only_many_more_calls_for_the_same_work_take_the_blame_from_kpti() {
+    let before = recording(KptiState::Off, 7, 60.0, &[("write", 800_000)], Some(1 << 30));
+    for (calls, cause) in [(450_000, Cause::Kpti), (1_300_000, Cause::Kpti), (2_000_000, Cause::Program)] {
+        let diff = Diff::new(&before, &recording(KptiState::On, 9, 78.0, &[("write", calls)], Some(1 << 30)), None);
+        assert_eq!(diff.cause, cause, "{}", diff.verdict);
+    }
+}
+
+#[test]
 fn kpti_is_not_blamed_for_more_than_it_can_cost() {
     let calls = [("pread64", 2_000)];
     let diff = Diff::new(

@@ -1,5 +1,5 @@
 //! KPTI's true cost to real programs, beside kptitop's three estimates of it. docs/accuracy.md has
-//! the method. Run with `cargo bench --bench accuracy`; it takes about twelve minutes.
+//! the method. Run with `cargo bench --bench accuracy`; it takes about 15 minutes.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -66,13 +66,15 @@ fn files(kept: &Path, kpti: &str, name: &str) -> Vec<PathBuf> {
     (0..BOOTS_A_SIDE).map(|round| kept.join(format!("{kpti}{round}-{name}"))).collect()
 }
 
-fn best_time_s(kept: &Path, kpti: &str, program: &str) -> f64 {
-    let lines: String =
-        files(kept, kpti, &format!("{program}.times")).iter().map(|path| fs::read_to_string(path).unwrap()).collect();
+/// The best time in the second-fastest boot, so that one lucky boot can't set a side's time.
+fn undisturbed_time_s(kept: &Path, kpti: &str, program: &str) -> f64 {
     let time = |line: &str| {
         line.split_once(' ').map(|(from, to)| to.parse::<f64>().unwrap() - from.parse::<f64>().unwrap()).unwrap()
     };
-    lines.lines().map(time).fold(f64::MAX, f64::min)
+    let best_time = |path: &PathBuf| fs::read_to_string(path).unwrap().lines().map(time).fold(f64::MAX, f64::min);
+    let mut times_s: Vec<f64> = files(kept, kpti, &format!("{program}.times")).iter().map(best_time).collect();
+    times_s.sort_by(f64::total_cmp);
+    times_s[1]
 }
 
 /// The host's loss and its range, in the median second of the recording where the program ran fastest.
@@ -120,7 +122,8 @@ fn main() {
     );
     let (mut errors_pct, mut outside, mut widest) = (Vec::new(), Vec::new(), 0f64);
     for (name, _) in PROGRAMS {
-        let truth = 100.0 * (1.0 - best_time_s(&kept, "off", name) / best_time_s(&kept, "on", name));
+        let [off_s, on_s] = ["off", "on"].map(|kpti| undisturbed_time_s(&kept, kpti, name));
+        let truth = 100.0 * (1.0 - off_s / on_s);
         let [[published, ..], [one_boot, low, high], [paired, ..]] =
             profiles.each_ref().map(|profile| estimate(&kept, name, profile));
         let error_pct = (name != CONTROL).then(|| 100.0 * (paired / truth - 1.0));

@@ -4,10 +4,10 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rustc_hash::FxHashMap;
 
 use super::bpf::BpfTap;
 use super::budget::Policy;
+use super::by_cpu::reconcile;
 use super::cpu_time::{self, CpuTimes};
 use super::interrupts::Interrupts;
 use super::perf_group::Linux;
@@ -31,7 +31,6 @@ const PARKED: &str = "counting syscalls went over budget, and this host has isol
 pub struct Collector {
     host: Host,
     settings: Settings,
-    view: PidView,
     began: Duration,
     cpu_times: CpuTimes,
     /// Followed only while the software events can't give the total.
@@ -112,7 +111,6 @@ impl Collector {
         let mut collector = Self {
             host: host.clone(),
             settings: settings.clone(),
-            view,
             began: monotonic_time(),
             cpu_times,
             host_faults: None,
@@ -174,7 +172,10 @@ impl Collector {
         if wanted != self.processes.poller.as_ref().map(Poller::with_io_calls) {
             let active =
                 hooks.map(|probe| probe.trust_hooks(hooks_suffice)).filter(|_| self.host.quiet_cpus.is_empty());
-            self.processes.poller = wanted.map(|with_io_calls| Poller::start(self.view, with_io_calls, active));
+            self.processes.poller = None;
+            if let Some(with_io_calls) = wanted {
+                self.processes.start_polling(with_io_calls, active);
+            }
         }
     }
 
@@ -201,13 +202,13 @@ impl Collector {
         sample.probe.overhead_ns = counted.as_ref().map_or(0, |counted| counted.cost_ns);
         let mut watch = self.probe.as_mut().ok().map(|probe| probe.take_watch(&sample.probe, elapsed_ns));
         self.pmu.fill(&mut sample.cpus);
-        sample.processes = self.processes.rows(watch.as_mut(), &sample);
+        sample.processes = self.processes.rows(watch.as_mut(), &sample, &stolen_ns);
         self.fill_interrupts(&mut sample);
         let counts_calls = !self.processes.poller.as_ref().is_some_and(Poller::with_io_calls);
         if let Some(watch) = watch {
             sample.probe = watch.sample;
             if counts_calls {
-                total_by_cpu(&mut sample, &stolen_ns);
+                reconcile(&mut sample, &stolen_ns);
             } else {
                 sample.probe.source = Source::Proc;
                 sample.gaps.insert(Gap::Syscalls, PARKED.into());
@@ -287,26 +288,5 @@ impl Collector {
         if let Ok(probe) = &mut self.probe {
             probe.follow_cpus(&online, &fault_counters);
         }
-    }
-}
-
-/// Each CPU's syscalls are the sum of its processes', so the rows add up to the total. Its busy
-/// time is at least theirs: /proc/stat is sampled at ticks, which a paced process can dodge.
-fn total_by_cpu(sample: &mut Sample, stolen_ns: &[u64]) {
-    let mut sums: FxHashMap<u32, (u64, u64)> = FxHashMap::default();
-    for process in &sample.processes {
-        let weights: u64 = process.live.by_cpu.iter().map(|share| share.cpu_ns).sum();
-        let is_placed = process.live.placed_exactly || process.live.by_cpu.len() == 1;
-        for share in &process.live.by_cpu {
-            let (calls, cpu_ns) = sums.entry(share.cpu).or_default();
-            *calls += share.calls();
-            *cpu_ns += (process.cpu_ns.filter(|_| is_placed).unwrap_or(0) as f64 * share.cpu_ns as f64
-                / weights.max(1) as f64) as u64;
-        }
-    }
-    for (cpu, stolen_ns) in sample.cpus.iter_mut().zip(stolen_ns) {
-        let (calls, cpu_ns) = sums.get(&cpu.cpu).copied().unwrap_or_default();
-        cpu.syscalls = Some(calls);
-        cpu.busy_ns = cpu.busy_ns.map(|busy_ns| busy_ns.max(cpu_ns.min(sample.elapsed_ns).saturating_sub(*stolen_ns)));
     }
 }

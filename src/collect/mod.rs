@@ -2,6 +2,7 @@
 
 mod bpf;
 mod budget;
+mod by_cpu;
 mod collector;
 mod cpu_time;
 mod denial;

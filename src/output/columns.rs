@@ -184,7 +184,7 @@ pub static BUSY: Column = Column::number("busy_pct", "BUSY%", 5, Percent, |row| 
     .metric("busy_ratio")
     .help("Time not idle, waiting for I/O or stolen. Guest time counts.");
 pub static CPU_TIME: Column = Column::number("cpu_pct", "CPU%", 5, Percent, |row| row.busy_pct.clone())
-    .help("CPU time of all its threads, where 100 is one CPU.");
+    .help("CPU time of all its threads, where 100 is one CPU. Stolen time is left out.");
 pub static SYSCALLS: Column =
     Column::number("syscalls_per_s", "SYSC/s", 6, PerSecond, |row| row.syscalls_per_s.clone())
         .metric("syscalls_per_second")

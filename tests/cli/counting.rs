@@ -93,6 +93,22 @@ fn in_a_switch_storm_the_hook_gives_way_and_the_counts_hold() {
 }
 
 #[test]
+fn a_sleeper_keeps_its_switches_as_a_storm_begins() {
+    let _alone = crate::alone();
+    if !has_bpf() {
+        return;
+    }
+    let sleeper = Running::start(&mut workload("pace 1 0.1 60"));
+    let storm = || {
+        stdout_of(&mut pinned(last_cpu(), &workload("ping-pong 0.3")));
+        std::thread::sleep(std::time::Duration::from_millis(750));
+    };
+    let reports = watching(&format!("-p {}", sleeper.pid()), || (0..3).for_each(|_| storm()));
+    let rows: Vec<_> = reports.iter().flat_map(|report| list(&report["processes"])).collect();
+    assert!(rows.len() > 6 && rows.iter().all(|row| row["cswch_per_s"].is_number()), "{rows:?}");
+}
+
+#[test]
 fn short_lived_processes_are_counted_and_rows_add_up() {
     let _alone = crate::alone();
     if !has_bpf() {

@@ -1,5 +1,6 @@
 //! Joins what the probe saw with what /proc tells into one row for each process that ran.
 
+mod exposure;
 mod extras;
 mod identities;
 mod polling;
@@ -20,6 +21,7 @@ use crate::model::sample::{
 };
 use crate::model::syscall::SyscallId;
 use crate::model::value::Quality;
+use exposure::exposure;
 use extras::Extras;
 use identities::Identities;
 use polling::Polled;
@@ -34,6 +36,7 @@ pub struct Processes {
     pub extras: Extras,
     identities: Identities,
     scaler: Scaler,
+    ran_last_interval: Vec<u32>,
 }
 
 /// A row in the making.
@@ -54,14 +57,25 @@ impl Processes {
             extras: Extras::default(),
             identities: Identities::default(),
             scaler: Scaler::default(),
+            ran_last_interval: Vec::new(),
         }
+    }
+
+    /// `active` lists those that have run in this interval, which may have only just begun.
+    pub fn start_polling(&mut self, with_io_calls: bool, mut active: Option<Vec<u32>>) {
+        if let Some(pids) = &mut active {
+            pids.extend(&self.ran_last_interval);
+            pids.sort_unstable();
+            pids.dedup();
+        }
+        self.poller = Some(Poller::start(self.view, with_io_calls, active));
     }
 
     pub fn forget_densities(&mut self) {
         self.scaler = Scaler::default();
     }
 
-    pub fn rows(&mut self, mut watch: Option<&mut Watch>, sample: &Sample) -> Vec<ProcessSample> {
+    pub fn rows(&mut self, mut watch: Option<&mut Watch>, sample: &Sample, stolen_ns: &[u64]) -> Vec<ProcessSample> {
         let now = Instant::now();
         let tallies = watch.as_mut().map(|watch| std::mem::take(&mut watch.ledger.tallies)).unwrap_or_default();
         let hooked = watch.as_ref().is_some_and(|watch| watch.sample.source == Source::Bpf);
@@ -78,7 +92,9 @@ impl Processes {
             share_out_remainder(&mut drafts, sample);
         }
         if let Some(watch) = watch.filter(|_| !self.poller.as_ref().is_some_and(Poller::with_io_calls)) {
-            self.count_calls(&mut drafts, watch, sample.elapsed_ns);
+            let share = |ns: &u64| *ns as f64 / sample.elapsed_ns.max(1) as f64;
+            let stolen_shares = sample.cpus.iter().map(|cpu| cpu.cpu).zip(stolen_ns.iter().map(share)).collect();
+            self.count_calls(&mut drafts, watch, sample.elapsed_ns, &stolen_shares);
         }
         let exited = || drafts.iter().filter(|draft| draft.process.exited).map(|draft| draft.process.who.pid);
         self.identities.forget(exited(), now);
@@ -86,6 +102,8 @@ impl Processes {
         let mut rows: Vec<ProcessSample> = drafts.into_iter().map(|draft| draft.process).collect();
         rows.retain(|row| row.cpu_ns > Some(0) || row.total_calls() > Some(0) || row.switches > Some(0) || row.exited);
         self.extras.fill(&mut rows);
+        self.ran_last_interval =
+            rows.iter().filter(|row| !row.exited && !row.who.pid_is_hosts).map(|row| row.who.pid).collect();
         rows
     }
 
@@ -169,10 +187,17 @@ impl Processes {
     }
 
     /// Fills in each row's syscalls: as seen, or scaled up from the windows.
-    fn count_calls(&mut self, drafts: &mut [Draft], watch: &Watch, elapsed_ns: u64) {
+    fn count_calls(
+        &mut self,
+        drafts: &mut [Draft],
+        watch: &Watch,
+        elapsed_ns: u64,
+        stolen_shares: &FxHashMap<u32, f64>,
+    ) {
         let duty = (watch.sample.watched_ns as f64 / elapsed_ns.max(1) as f64).min(1.0);
         let by_perf = watch.sample.source == Source::Perf;
-        let exposures: Vec<Exposure> = drafts.iter().map(|draft| exposure(draft, watch, duty, elapsed_ns)).collect();
+        let exposures: Vec<Exposure> =
+            drafts.iter().map(|draft| exposure(draft, watch, duty, elapsed_ns, stolen_shares)).collect();
         self.scaler.costs = Costs { probe_ns: watch.call_cost_ns, null_syscall_ns: watch.null_syscall_ns };
         self.scaler.learn(drafts.iter().map(|draft| &draft.process).zip(&exposures), watch.one_window);
         for (Draft { process, .. }, exposure) in drafts.iter_mut().zip(&exposures) {
@@ -244,27 +269,4 @@ fn share_out_remainder(drafts: &mut [Draft], sample: &Sample) {
     };
     scale_to_total(faults.iter_mut(), left_faults, 1.0);
     missed.iter_mut().zip(faults).for_each(|(draft, faults)| draft.process.faults = faults);
-}
-
-fn exposure(draft: &Draft, watch: &Watch, duty: f64, elapsed_ns: u64) -> Exposure {
-    /// How far the probe's cost to a process can be from what was timed.
-    const COST_DOUBT: f64 = 0.3;
-    let cpu_ns = draft.process.cpu_ns.unwrap_or(0) as f64;
-    let shares = &draft.process.live.by_cpu;
-    let calls = shares.iter().map(CpuShare::calls).sum::<u64>() as f64;
-    let (mut watched_ns, mut probes) = match watch.sample.source {
-        _ if watch.unbroken => (cpu_ns, calls),
-        Source::Bpf => (draft.watched_ns as f64, calls + draft.watched_switches as f64 * watch.switch_cost),
-        // perf does not tell who ran in a window. Only a process with no time to spare was slowed.
-        _ if cpu_ns > 0.85 * elapsed_ns as f64 => (cpu_ns * duty, calls),
-        _ => (cpu_ns * duty, 0.0),
-    };
-    let unwatched_ns = (cpu_ns - watched_ns).max(0.0);
-    // A process that keeps a pace does as much in a window as outside one. Where that agrees with
-    // taking the probe's cost out, it is the better figure, as it does not rest on that cost.
-    let (paced_ns, probe_ns) = (unwatched_ns * duty / (1.0 - duty), probes * watch.call_cost_ns);
-    if (watched_ns - probe_ns - paced_ns).abs() < COST_DOUBT * probe_ns {
-        (watched_ns, probes) = (paced_ns, 0.0);
-    }
-    Exposure { watched_ns, probes, unwatched_ns, short_lived: draft.short_lived }
 }

@@ -46,8 +46,9 @@ class Terminal:
         self.master, slave = pty.openpty()
         fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
         environment = {"TERM": "xterm-256color", "LANG": "C.UTF-8", "XDG_STATE_HOME": state}
-        self.process = subprocess.Popen([KPTITOP, *options], stdin=slave, stdout=slave, stderr=slave,
-                                        env=environment, start_new_session=True)
+        # A namespace keeps the cgroup of whoever runs this out of the pictures.
+        self.process = subprocess.Popen(["unshare", "--cgroup", KPTITOP, *options], stdin=slave, stdout=slave,
+                                        stderr=slave, env=environment, start_new_session=True)
 
     def press(self, keys: str, seconds: float) -> None:
         os.write(self.master, keys.encode())

@@ -28,10 +28,6 @@ fn cpu_time_s(pid: u32) -> f64 {
     Duration::from(clock.now().unwrap()).as_secs_f64()
 }
 
-fn spin_per_s(seconds: f64) -> f64 {
-    stdout_of(&mut pinned(WORK_CPU, &workload(&format!("spin {seconds}")))).trim().parse().unwrap()
-}
-
 fn own_cost() {
     for processes in [0, 10_000] {
         let mut sleepers = Running::start(&mut workload(&format!("sleepers {processes} 999")));
@@ -60,13 +56,12 @@ fn sampled_rates() {
     for (name, arguments, known_per_s) in [
         ("paced", "pace 500 0.001 99", Some(5e5)),
         ("bursts", "pace 200000 1 99", Some(2e5)),
-        ("saturated", "spin 99", None),
+        ("saturated", "spin 20.2", None),
     ] {
-        let unwatched_per_s = || known_per_s.unwrap_or_else(|| spin_per_s(3.0));
-        let (before, load) = (unwatched_per_s(), Running::start(&mut pinned(WORK_CPU, &workload(arguments))));
+        let mut load = Running::start(&mut pinned(WORK_CPU, &workload(arguments)));
         let reports = json_lines(&stdout_of(&mut pinned(0, &kptitop("stat 1 20 --format json"))));
-        drop(load);
-        let true_per_s = (before + unwatched_per_s()) / 2.0;
+        // The machine's speed drifts by more than the probe slows the loop, so its own count is the best truth.
+        let true_per_s = known_per_s.unwrap_or_else(|| load.line().trim().parse().unwrap());
         let error_pct = 100.0 * (calls_of(&reports, "workload", "getppid") / seconds_in(&reports) / true_per_s - 1.0);
         let mean = |field: &str| {
             reports.iter().map(|report| number(&report["probe"][field])).sum::<f64>() / reports.len() as f64

@@ -2,12 +2,13 @@
 
 use rustc_hash::FxHashMap;
 
+use super::cpu_time::StolenShares;
 use crate::model::sample::{CpuShare, ProcessSample, Sample};
 
 /// Each CPU's syscalls are the sum of its processes', so the rows add up to the total. Its busy
 /// time is at least theirs: /proc/stat is sampled at ticks, which a paced process can dodge. But the
 /// hooks' clock runs on while the hypervisor has the CPU, so stolen time comes off the processes.
-pub fn reconcile(sample: &mut Sample, stolen_ns: &[u64]) {
+pub fn reconcile(sample: &mut Sample, stolen_shares: &StolenShares) {
     let mut sums: FxHashMap<u32, (u64, u64)> = FxHashMap::default();
     for process in &sample.processes {
         let weights: u64 = process.live.by_cpu.iter().map(|share| share.cpu_ns).sum();
@@ -19,25 +20,26 @@ pub fn reconcile(sample: &mut Sample, stolen_ns: &[u64]) {
                 / weights.max(1) as f64) as u64;
         }
     }
-    let mut stolen_shares = FxHashMap::default();
-    for (cpu, &stolen_ns) in sample.cpus.iter_mut().zip(stolen_ns) {
+    let mut excess_shares = FxHashMap::default();
+    for cpu in &mut sample.cpus {
+        let stolen_ns = (stolen_shares.get(&cpu.cpu).unwrap_or(&0.0) * sample.elapsed_ns as f64) as u64;
         let (calls, cpu_ns) = sums.get(&cpu.cpu).copied().unwrap_or_default();
         cpu.syscalls = Some(calls);
         cpu.busy_ns = cpu.busy_ns.map(|busy_ns| busy_ns.max(cpu_ns.min(sample.elapsed_ns).saturating_sub(stolen_ns)));
         // Steal also delays an idle CPU's waking, and that part is in no process's time.
         let excess_ns = cpu.busy_ns.map_or(0, |busy_ns| cpu_ns.saturating_sub(busy_ns).min(stolen_ns));
         if excess_ns > 0 && cpu.busy_ns > Some(0) {
-            stolen_shares.insert(cpu.cpu, excess_ns as f64 / cpu_ns as f64);
+            excess_shares.insert(cpu.cpu, excess_ns as f64 / cpu_ns as f64);
         }
     }
     for process in sample.processes.iter_mut().filter(|process| process.live.placed_exactly) {
-        take_off_steal(process, &stolen_shares);
+        take_off_steal(process, &excess_shares);
     }
 }
 
-fn take_off_steal(process: &mut ProcessSample, stolen_shares: &FxHashMap<u32, f64>) {
+fn take_off_steal(process: &mut ProcessSample, excess_shares: &FxHashMap<u32, f64>) {
     let stolen_from =
-        |share: &CpuShare| stolen_shares.get(&share.cpu).map_or(0, |part| (part * share.cpu_ns as f64) as u64);
+        |share: &CpuShare| excess_shares.get(&share.cpu).map_or(0, |part| (part * share.cpu_ns as f64) as u64);
     for share in &mut process.live.by_cpu {
         let stolen_ns = stolen_from(share);
         share.cpu_ns = share.cpu_ns.saturating_sub(stolen_ns);
@@ -62,7 +64,7 @@ mod tests {
         };
         let mut sample = sample(1, vec![timed(60.0), timed(20.0)]);
         sample.cpus[0].busy_ns = Some(busy_ms * MS);
-        reconcile(&mut sample, &[stolen_ms * MS]);
+        reconcile(&mut sample, &StolenShares::from_iter([(0, stolen_ms as f64 / 1000.0)]));
         [sample.cpus[0].busy_ns, sample.processes[0].cpu_ns, sample.processes[1].cpu_ns].map(|ns| ns.unwrap() / MS)
     }
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use super::bpf::BpfTap;
 use super::budget::Policy;
 use super::by_cpu::reconcile;
-use super::cpu_time::{self, CpuTimes};
+use super::cpu_time::{self, CpuTimes, StolenShares};
 use super::interrupts::Interrupts;
 use super::perf_group::Linux;
 use super::pid_files::{PidView, Stat};
@@ -172,10 +172,7 @@ impl Collector {
         if wanted != self.processes.poller.as_ref().map(Poller::with_io_calls) {
             let active =
                 hooks.map(|probe| probe.trust_hooks(hooks_suffice)).filter(|_| self.host.quiet_cpus.is_empty());
-            self.processes.poller = None;
-            if let Some(with_io_calls) = wanted {
-                self.processes.start_polling(with_io_calls, active);
-            }
+            self.processes.set_polling(wanted, active);
         }
     }
 
@@ -195,20 +192,20 @@ impl Collector {
         let elapsed_ns = now.saturating_sub(std::mem::replace(&mut self.began, now)).as_nanos() as u64;
         let mut sample = Sample { end_unix_ms: unix_ms_now(), elapsed_ns, ..Sample::default() };
         let was_online = self.cpu_times.online();
-        let stolen_ns = self.fill_cpu_times(&mut sample);
+        let stolen_shares = self.fill_cpu_times(&mut sample);
         let counted = self.software.as_mut().ok().map(|software| software.fill(&mut sample, self.settings.budget));
         self.host_faults =
             if self.counts_every_event() { None } else { self.host_faults.or_else(cpu_time::host_faults) };
         sample.probe.overhead_ns = counted.as_ref().map_or(0, |counted| counted.cost_ns);
         let mut watch = self.probe.as_mut().ok().map(|probe| probe.take_watch(&sample.probe, elapsed_ns));
         self.pmu.fill(&mut sample.cpus);
-        sample.processes = self.processes.rows(watch.as_mut(), &sample, &stolen_ns);
+        sample.processes = self.processes.rows(watch.as_mut(), &sample, &stolen_shares);
         self.fill_interrupts(&mut sample);
         let counts_calls = !self.processes.poller.as_ref().is_some_and(Poller::with_io_calls);
         if let Some(watch) = watch {
             sample.probe = watch.sample;
             if counts_calls {
-                reconcile(&mut sample, &stolen_ns);
+                reconcile(&mut sample, &stolen_shares);
             } else {
                 sample.probe.source = Source::Proc;
                 sample.gaps.insert(Gap::Syscalls, PARKED.into());
@@ -227,16 +224,15 @@ impl Collector {
         sample
     }
 
-    /// Returns the time stolen from each CPU by the hypervisor.
-    fn fill_cpu_times(&mut self, sample: &mut Sample) -> Vec<u64> {
+    fn fill_cpu_times(&mut self, sample: &mut Sample) -> StolenShares {
         let now = CpuTimes::read()
             .inspect_err(|error| drop(sample.gaps.insert(Gap::Busy, format!("can't read /proc/stat: {error}").into())));
-        let mut stolen_ns = Vec::new();
+        let mut stolen_shares = StolenShares::default();
         for cpu in now.as_ref().unwrap_or(&self.cpu_times).online() {
             let shares = now.as_ref().ok().and_then(|now| now.shares_since(&self.cpu_times, cpu));
             let ns = |share: f64| (share * sample.elapsed_ns as f64) as u64;
             let rest = shares.unwrap_or_default();
-            stolen_ns.push(ns(rest.stolen));
+            stolen_shares.insert(cpu, rest.stolen);
             sample.cpus.push(CpuSample {
                 cpu,
                 busy_ns: shares.map(|s| ns(s.busy)),
@@ -251,7 +247,7 @@ impl Collector {
         }
         let faults = self.host_faults.and_then(|_| cpu_time::host_faults());
         sample.host_faults = moved(faults, std::mem::replace(&mut self.host_faults, faults));
-        stolen_ns
+        stolen_shares
     }
 
     fn counts_every_event(&self) -> bool {

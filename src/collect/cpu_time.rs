@@ -4,6 +4,11 @@
 use std::collections::BTreeMap;
 use std::{fs, io};
 
+use rustc_hash::FxHashMap;
+
+/// By CPU number, the share of an interval that the hypervisor took.
+pub type StolenShares = FxHashMap<u32, f64>;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 struct Ticks {
     /// Guest time is already in the kernel's user time.

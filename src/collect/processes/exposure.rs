@@ -1,14 +1,13 @@
 //! How a process's CPU time fell inside and outside the probe's windows.
 
-use rustc_hash::FxHashMap;
-
 use super::Draft;
 use super::scaling::Exposure;
+use crate::collect::cpu_time::StolenShares;
 use crate::collect::probe::Watch;
 use crate::model::sample::{CpuShare, Source};
 
 /// The share of a process's time on its CPUs that the hypervisor left to it.
-fn unstolen_share(shares: &[CpuShare], stolen_shares: &FxHashMap<u32, f64>) -> f64 {
+fn unstolen_share(shares: &[CpuShare], stolen_shares: &StolenShares) -> f64 {
     let stolen_ns = |share: &CpuShare| share.cpu_ns as f64 * stolen_shares.get(&share.cpu).unwrap_or(&0.0);
     let timed_ns: u64 = shares.iter().map(|share| share.cpu_ns).sum();
     1.0 - shares.iter().map(stolen_ns).sum::<f64>() / timed_ns.max(1) as f64
@@ -19,7 +18,7 @@ pub(super) fn exposure(
     watch: &Watch,
     duty: f64,
     elapsed_ns: u64,
-    stolen_shares: &FxHashMap<u32, f64>,
+    stolen_shares: &StolenShares,
 ) -> Exposure {
     /// How far the probe's cost to a process can be from what was timed.
     const COST_DOUBT: f64 = 0.3;
@@ -63,7 +62,7 @@ mod tests {
             null_syscall_ns: 0.0,
             switch_cost: 0.0,
         };
-        let half_stolen = FxHashMap::from_iter([(0, 0.0), (3, 0.5)]);
+        let half_stolen = StolenShares::from_iter([(0, 0.0), (3, 0.5)]);
         for (by_hooks, cpu_pct) in [(true, 100.0), (false, 50.0)] {
             let mut process = process(7, "worker", cpu_pct, &[]);
             process.live.by_cpu = vec![CpuShare { cpu: 3, cpu_ns: 1_000_000_000, ..CpuShare::default() }];

@@ -11,6 +11,7 @@ use std::time::Instant;
 pub use polling::Poller;
 use rustc_hash::FxHashMap;
 
+use super::cpu_time::StolenShares;
 use super::ledger::{Ledger, Tally};
 use super::pid_files::PidView;
 use super::probe::Watch;
@@ -61,21 +62,26 @@ impl Processes {
         }
     }
 
-    /// `active` lists those that have run in this interval, which may have only just begun.
-    pub fn start_polling(&mut self, with_io_calls: bool, mut active: Option<Vec<u32>>) {
+    /// `None` stops polling. `active` lists those that have run in this interval, which may have only just begun.
+    pub fn set_polling(&mut self, with_io_calls: Option<bool>, mut active: Option<Vec<u32>>) {
         if let Some(pids) = &mut active {
             pids.extend(&self.ran_last_interval);
             pids.sort_unstable();
             pids.dedup();
         }
-        self.poller = Some(Poller::start(self.view, with_io_calls, active));
+        self.poller = with_io_calls.map(|with_io_calls| Poller::start(self.view, with_io_calls, active));
     }
 
     pub fn forget_densities(&mut self) {
         self.scaler = Scaler::default();
     }
 
-    pub fn rows(&mut self, mut watch: Option<&mut Watch>, sample: &Sample, stolen_ns: &[u64]) -> Vec<ProcessSample> {
+    pub fn rows(
+        &mut self,
+        mut watch: Option<&mut Watch>,
+        sample: &Sample,
+        stolen_shares: &StolenShares,
+    ) -> Vec<ProcessSample> {
         let now = Instant::now();
         let tallies = watch.as_mut().map(|watch| std::mem::take(&mut watch.ledger.tallies)).unwrap_or_default();
         let hooked = watch.as_ref().is_some_and(|watch| watch.sample.source == Source::Bpf);
@@ -92,9 +98,7 @@ impl Processes {
             share_out_remainder(&mut drafts, sample);
         }
         if let Some(watch) = watch.filter(|_| !self.poller.as_ref().is_some_and(Poller::with_io_calls)) {
-            let share = |ns: &u64| *ns as f64 / sample.elapsed_ns.max(1) as f64;
-            let stolen_shares = sample.cpus.iter().map(|cpu| cpu.cpu).zip(stolen_ns.iter().map(share)).collect();
-            self.count_calls(&mut drafts, watch, sample.elapsed_ns, &stolen_shares);
+            self.count_calls(&mut drafts, watch, sample.elapsed_ns, stolen_shares);
         }
         let exited = || drafts.iter().filter(|draft| draft.process.exited).map(|draft| draft.process.who.pid);
         self.identities.forget(exited(), now);
@@ -187,13 +191,7 @@ impl Processes {
     }
 
     /// Fills in each row's syscalls: as seen, or scaled up from the windows.
-    fn count_calls(
-        &mut self,
-        drafts: &mut [Draft],
-        watch: &Watch,
-        elapsed_ns: u64,
-        stolen_shares: &FxHashMap<u32, f64>,
-    ) {
+    fn count_calls(&mut self, drafts: &mut [Draft], watch: &Watch, elapsed_ns: u64, stolen_shares: &StolenShares) {
         let duty = (watch.sample.watched_ns as f64 / elapsed_ns.max(1) as f64).min(1.0);
         let by_perf = watch.sample.source == Source::Perf;
         let exposures: Vec<Exposure> =

@@ -127,14 +127,15 @@ impl Diff {
     fn judge(&mut self, work: &Work, cpus: Pair, kpti_loss: Option<[Span; 2]>) -> (Cause, String) {
         let program = self.changed_program(work.amount_ratio, |_| true);
         let floor = if self.host_changes.is_empty() && work.assumed { DRIFT } else { LEAST_CHANGE };
-        let is_real = |ratio: f64, noise: f64| ratio.max(1.0 / ratio) - 1.0 > floor.max(3.0 * noise);
+        let size = |ratio: f64| ratio.max(1.0 / ratio) - 1.0;
+        let is_real = |ratio: f64, noise: f64| size(ratio) > floor.max(3.0 * noise);
         let extra_cpus = cpus.after.unwrap_or(0.0) * (1.0 - 1.0 / work.cost_ratio);
-        let cost_changed = is_real(work.cost_ratio, work.cost_noise) && extra_cpus.abs() >= LEAST_CPUS;
+        let matters = extra_cpus.abs() >= LEAST_CPUS;
+        let cost_changed = matters && is_real(work.cost_ratio, work.cost_noise);
         let amount = is_real(work.amount_ratio, work.amount_noise)
             .then(|| format!("{} work is done", more_or_less(work.amount_ratio)));
         let unit = format!("The unit of work{} is {}.", if work.assumed { " assumed" } else { "" }, work.unit);
-        let change = work.cost_ratio.max(1.0 / work.cost_ratio) - 1.0;
-        if !cost_changed && program.is_none() && change > floor.max(LEAST_TO_DOUBT) && extra_cpus.abs() >= LEAST_CPUS {
+        if matters && !cost_changed && program.is_none() && size(work.cost_ratio) > floor.max(LEAST_TO_DOUBT) {
             let seems = format!("The same work seems to take {} CPU", more_or_less(work.cost_ratio));
             let amount = amount.map_or(String::new(), |amount| format!(", and {amount}"));
             let noise = format!("The load varies too much to be sure (by {:.0}%)", 300.0 * work.cost_noise);

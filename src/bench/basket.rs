@@ -48,7 +48,10 @@ fn repeat<T>(mut step: impl FnMut() -> io::Result<T> + 'static) -> Batch {
 
 fn exchange(mut to: impl Write + 'static, mut from: impl Read + 'static) -> Batch {
     let mut message = [0; 64];
-    repeat(move || to.write_all(&message).and_then(|()| from.read_exact(&mut message)))
+    repeat(move || {
+        to.write_all(&message)
+            .and_then(|()| from.read_exact(&mut message))
+    })
 }
 
 fn cached_file() -> io::Result<File> {
@@ -91,7 +94,13 @@ fn first_touches() -> io::Result<Batch> {
 fn ping_pong() -> io::Result<Batch> {
     let ((mut requests, to_echo), (replies, mut to_us)) = (io::pipe()?, io::pipe()?);
     let mut message = [0; 64];
-    let echo = move || while requests.read_exact(&mut message).and_then(|()| to_us.write_all(&message)).is_ok() {};
+    let echo = move || {
+        while requests
+            .read_exact(&mut message)
+            .and_then(|()| to_us.write_all(&message))
+            .is_ok()
+        {}
+    };
     std::thread::Builder::new().spawn(echo)?;
     Ok(exchange(to_echo, replies))
 }
@@ -107,11 +116,23 @@ impl Basket {
         };
         let wanted: [(Entry, f64, io::Result<Batch>); 12] = [
             (Entry::Null, 1.0, Ok(repeat(null_step))),
-            (Entry::Read, 1.0, cached_file().map(|file| repeat(move || file.read_at(&mut buffer, 0)))),
-            (Entry::Write, 1.0, cached_file().map(|file| repeat(move || file.write_at(&buffer, 0)))),
+            (
+                Entry::Read,
+                1.0,
+                cached_file().map(|file| repeat(move || file.read_at(&mut buffer, 0))),
+            ),
+            (
+                Entry::Write,
+                1.0,
+                cached_file().map(|file| repeat(move || file.write_at(&buffer, 0))),
+            ),
             (Entry::Stat, 1.0, Ok(repeat(|| fs::metadata(PATH)))),
             (Entry::Open, 2.0, Ok(repeat(|| File::open(PATH)))),
-            (Entry::Pipe, 2.0, io::pipe().map(|(reader, writer)| exchange(writer, reader))),
+            (
+                Entry::Pipe,
+                2.0,
+                io::pipe().map(|(reader, writer)| exchange(writer, reader)),
+            ),
             (Entry::Socket, 2.0, loopback()),
             (Entry::Futex, 1.0, Ok(repeat(move || futex_wake(&word)))),
             (Entry::Epoll, 1.0, ready_epoll()),
@@ -122,14 +143,23 @@ impl Basket {
         let mut cases = Vec::new();
         for (entry, entries_per_step, batch) in wanted {
             match batch.and_then(|mut batch| batch(2).map(|_| batch)) {
-                Ok(batch) => cases.push(Case { entry, entries_per_step, batch, steps: 2, timings_ns: Vec::new() }),
+                Ok(batch) => cases.push(Case {
+                    entry,
+                    entries_per_step,
+                    batch,
+                    steps: 2,
+                    timings_ns: Vec::new(),
+                }),
                 Err(error) => notes.push(format!("{} could not be timed: {error}", entry.label())),
             }
         }
         let mut basket = Self { cases };
         // The first rounds size the batches.
         (0..3).try_for_each(|_| basket.round())?;
-        basket.cases.iter_mut().for_each(|case| case.timings_ns.clear());
+        basket
+            .cases
+            .iter_mut()
+            .for_each(|case| case.timings_ns.clear());
         Ok(basket)
     }
 
@@ -154,10 +184,15 @@ impl Basket {
     }
 
     pub fn timings(&self) -> BTreeMap<Entry, Timing> {
-        let mut timings: BTreeMap<_, _> =
-            self.cases.iter().filter_map(|case| Some((case.entry, summarize(&case.timings_ns)?))).collect();
+        let mut timings: BTreeMap<_, _> = self
+            .cases
+            .iter()
+            .filter_map(|case| Some((case.entry, summarize(&case.timings_ns)?)))
+            .collect();
         let pipe_ns = timings.get(&Entry::Pipe).map_or(0.0, |timing| timing.ns);
-        timings.entry(Entry::Switch).and_modify(|timing| timing.ns = (timing.ns - 2.0 * pipe_ns).max(0.0));
+        timings
+            .entry(Entry::Switch)
+            .and_modify(|timing| timing.ns = (timing.ns - 2.0 * pipe_ns).max(0.0));
         timings
     }
 }

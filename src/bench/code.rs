@@ -6,6 +6,10 @@ use std::hint::black_box;
 pub fn handle_a_request() {
     let mut request: serde_json::Value =
         serde_json::from_str(black_box(r#"{"key":"user:42","ttl":1.5}"#)).unwrap_or_default();
-    request["key"] = request["key"].as_str().unwrap_or_default().to_uppercase().into();
+    request["key"] = request["key"]
+        .as_str()
+        .unwrap_or_default()
+        .to_uppercase()
+        .into();
     black_box(format!("{:>8} {request}", black_box(200)));
 }

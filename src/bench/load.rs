@@ -24,8 +24,12 @@ pub struct Point {
 
 impl Point {
     /// Small enough to stay in the TLB and the cache, so that a flush shows.
-    pub const DEFAULT: Self =
-        Self { syscalls_per_s: 50_000.0, working_set_bytes: 4 << 20, huge_pages: false, flush: false };
+    pub const DEFAULT: Self = Self {
+        syscalls_per_s: 50_000.0,
+        working_set_bytes: 4 << 20,
+        huge_pages: false,
+        flush: false,
+    };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,12 +53,20 @@ pub struct Load {
 impl Load {
     pub fn new(point: Point, cpus: Option<&[u32]>) -> Result<Self> {
         let cpu = pin_to_idlest(cpus)?;
-        let series =
-            Series { pattern: Pattern::Hot, working_set_bytes: point.working_set_bytes, huge_pages: point.huge_pages };
-        let reader = Reader::new(series)
-            .with_context(|| format!("can't use a working set of {}", bytes(point.working_set_bytes as f64)))?;
-        let period =
-            Duration::try_from_secs_f64(1.0 / point.syscalls_per_s).ok().filter(|period| period.as_secs() < 1 << 30);
+        let series = Series {
+            pattern: Pattern::Hot,
+            working_set_bytes: point.working_set_bytes,
+            huge_pages: point.huge_pages,
+        };
+        let reader = Reader::new(series).with_context(|| {
+            format!(
+                "can't use a working set of {}",
+                bytes(point.working_set_bytes as f64)
+            )
+        })?;
+        let period = Duration::try_from_secs_f64(1.0 / point.syscalls_per_s)
+            .ok()
+            .filter(|period| period.as_secs() < 1 << 30);
         Ok(Self {
             huge_pages_granted: point.huge_pages && reader.has_huge_pages(),
             flusher: point.flush.then(Flusher::new).transpose()?,
@@ -76,7 +88,8 @@ impl Load {
                     Some(flusher) => flusher.flush()?,
                     None => null_syscall(),
                 }
-                self.next_call = Some(if now - due > MOST_BACKLOG { now } else { due } + self.period);
+                self.next_call =
+                    Some(if now - due > MOST_BACKLOG { now } else { due } + self.period);
                 let called = std::mem::replace(&mut now, Instant::now());
                 (calls, calling) = (calls + 1, calling + (now - called));
             } else {

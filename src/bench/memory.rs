@@ -36,12 +36,24 @@ impl Reader {
         let mut region = Region::with_page_size(len, series.huge_pages)?;
         region.touch();
         let mut random = fastrand::Rng::with_seed(1);
-        let hot_pages = if series.pattern == Pattern::Hot { len / SMALL_PAGE_BYTES } else { 0 };
+        let hot_pages = if series.pattern == Pattern::Hot {
+            len / SMALL_PAGE_BYTES
+        } else {
+            0
+        };
         // A different line in each page, or they would all fight over one cache set.
-        let offset = |page: usize| page * SMALL_PAGE_BYTES + random.usize(..SMALL_PAGE_BYTES / LINE_BYTES) * LINE_BYTES;
+        let offset = |page: usize| {
+            page * SMALL_PAGE_BYTES + random.usize(..SMALL_PAGE_BYTES / LINE_BYTES) * LINE_BYTES
+        };
         let mut order: Vec<usize> = (0..hot_pages).map(offset).collect();
         random.shuffle(&mut order);
-        Ok(Self { region, len, order, cursor: 0, runs_code: series.pattern == Pattern::Code })
+        Ok(Self {
+            region,
+            len,
+            order,
+            cursor: 0,
+            runs_code: series.pattern == Pattern::Code,
+        })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -60,13 +72,19 @@ impl Reader {
             return (0..reads).for_each(|_| super::code::handle_a_request());
         }
         let (memory, hot) = (self.region.bytes(), !self.order.is_empty());
-        let places = if hot { self.order.len() } else { self.len / LINE_BYTES };
+        let places = if hot {
+            self.order.len()
+        } else {
+            self.len / LINE_BYTES
+        };
         let (mut left, mut sum) = (if places == 0 { 0 } else { reads as usize }, 0u8);
         while left > 0 {
             let run = self.cursor..places.min(self.cursor + left);
             (left, self.cursor) = (left - run.len(), run.end % places);
             sum = match hot {
-                true => self.order[run].iter().fold(sum, |sum, &offset| sum ^ memory[offset]),
+                true => self.order[run]
+                    .iter()
+                    .fold(sum, |sum, &offset| sum ^ memory[offset]),
                 false => run.fold(sum, |sum, line| sum ^ memory[line * LINE_BYTES]),
             };
         }
@@ -80,7 +98,11 @@ pub struct Flusher(Region);
 
 impl Flusher {
     pub fn new() -> io::Result<Self> {
-        let pages = if cfg!(target_arch = "aarch64") { 1024 } else { 64 };
+        let pages = if cfg!(target_arch = "aarch64") {
+            1024
+        } else {
+            64
+        };
         let mut region = Region::with_page_size(pages * page_bytes(), false)?;
         region.touch();
         Ok(Self(region))
@@ -93,20 +115,35 @@ impl Flusher {
 
 /// The least of what the host and each cgroup above this process have free.
 fn free_bytes() -> u64 {
-    let host = procfs::Meminfo::current().map_or(u64::MAX, |memory| memory.mem_available.unwrap_or(memory.mem_free));
+    let host = procfs::Meminfo::current().map_or(u64::MAX, |memory| {
+        memory.mem_available.unwrap_or(memory.mem_free)
+    });
     let versions = [
         ("/sys/fs/cgroup", "memory.max", "memory.current"),
-        ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
+        (
+            "/sys/fs/cgroup/memory",
+            "memory.limit_in_bytes",
+            "memory.usage_in_bytes",
+        ),
     ];
     let mut free = host;
     for path in pid_files::cgroups(pid_files::PidView::detect().own_pid) {
-        for (folder, (mount, limit, used)) in
-            Path::new(&path).ancestors().flat_map(|folder| versions.map(|version| (folder, version)))
+        for (folder, (mount, limit, used)) in Path::new(&path)
+            .ancestors()
+            .flat_map(|folder| versions.map(|version| (folder, version)))
         {
             let read = |file: &str| {
-                std::fs::read_to_string(format!("{mount}{}/{file}", folder.display())).ok()?.trim().parse::<u64>().ok()
+                std::fs::read_to_string(format!("{mount}{}/{file}", folder.display()))
+                    .ok()?
+                    .trim()
+                    .parse::<u64>()
+                    .ok()
             };
-            free = free.min(read(limit).zip(read(used)).map_or(u64::MAX, |(limit, used)| limit.saturating_sub(used)));
+            free = free.min(
+                read(limit)
+                    .zip(read(used))
+                    .map_or(u64::MAX, |(limit, used)| limit.saturating_sub(used)),
+            );
         }
     }
     free

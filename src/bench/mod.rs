@@ -59,7 +59,12 @@ const FULL: Effort = Effort {
 };
 
 /// `progress` gets the share done and the profile so far.
-pub fn run(host: &Host, quick: bool, cpus: Option<&[u32]>, mut progress: impl FnMut(f64, &Profile)) -> Result<Profile> {
+pub fn run(
+    host: &Host,
+    quick: bool,
+    cpus: Option<&[u32]>,
+    mut progress: impl FnMut(f64, &Profile),
+) -> Result<Profile> {
     let effort = if quick { QUICK } else { FULL };
     let mut profile = Profile {
         format: profile::FORMAT.into(),
@@ -77,26 +82,56 @@ pub fn run(host: &Host, quick: bool, cpus: Option<&[u32]>, mut progress: impl Fn
     let mut basket = Basket::new(&mut profile.notes)?;
     let mut flusher = Flusher::new()?;
     let both_page_sizes = |&(pattern, working_set_bytes)| {
-        [false, true].map(|huge_pages| Series { pattern, working_set_bytes, huge_pages })
+        [false, true].map(|huge_pages| Series {
+            pattern,
+            working_set_bytes,
+            huge_pages,
+        })
     };
-    let [no_working_set, code] =
-        [Pattern::Hot, Pattern::Code].map(|pattern| Series { pattern, working_set_bytes: 0, huge_pages: false });
-    let all_series: Vec<Series> =
-        effort.working_sets.iter().flat_map(both_page_sizes).chain([no_working_set]).collect();
+    let [no_working_set, code] = [Pattern::Hot, Pattern::Code].map(|pattern| Series {
+        pattern,
+        working_set_bytes: 0,
+        huge_pages: false,
+    });
+    let all_series: Vec<Series> = effort
+        .working_sets
+        .iter()
+        .flat_map(both_page_sizes)
+        .chain([no_working_set])
+        .collect();
     for (done, &series) in all_series.iter().enumerate() {
         basket.time_for(effort.basket_time_per_series)?;
         profile.entries = basket.timings();
         // Much rests on this one point, so it is timed again and again, and the least disturbed is kept.
-        let timed = sweep::measure(code, &mut Reader::new(code)?, &mut flusher, 2 * effort.sweep_rounds)?.pop();
-        let kept = profile.sweep.iter().position(|point| point.series == code).map(|at| profile.sweep.remove(at));
-        let total_ns =
-            |point: &SweepPoint| point.after_nothing_ns + point.after_syscall_ns + point.after_flush_ns.unwrap_or(0.0);
-        profile.sweep.extend(timed.into_iter().chain(kept).min_by(|a, b| total_ns(a).total_cmp(&total_ns(b))));
+        let timed = sweep::measure(
+            code,
+            &mut Reader::new(code)?,
+            &mut flusher,
+            2 * effort.sweep_rounds,
+        )?
+        .pop();
+        let kept = profile
+            .sweep
+            .iter()
+            .position(|point| point.series == code)
+            .map(|at| profile.sweep.remove(at));
+        let total_ns = |point: &SweepPoint| {
+            point.after_nothing_ns + point.after_syscall_ns + point.after_flush_ns.unwrap_or(0.0)
+        };
+        profile.sweep.extend(
+            timed
+                .into_iter()
+                .chain(kept)
+                .min_by(|a, b| total_ns(a).total_cmp(&total_ns(b))),
+        );
         progress(done as f64 / all_series.len() as f64, &profile);
         match prepare(series) {
-            Ok(mut reader) => {
-                profile.sweep.extend(sweep::measure(series, &mut reader, &mut flusher, effort.sweep_rounds)?)
-            }
+            Ok(mut reader) => profile.sweep.extend(sweep::measure(
+                series,
+                &mut reader,
+                &mut flusher,
+                effort.sweep_rounds,
+            )?),
             Err(why) if profile.notes.contains(&why) => {}
             Err(why) => profile.notes.push(why),
         }
@@ -118,8 +153,12 @@ pub fn run(host: &Host, quick: bool, cpus: Option<&[u32]>, mut progress: impl Fn
 }
 
 fn prepare(series: Series) -> Result<Reader, String> {
-    let reader = Reader::new(series)
-        .map_err(|error| format!("{} was left out: {error:#}", bytes(series.working_set_bytes as f64)))?;
+    let reader = Reader::new(series).map_err(|error| {
+        format!(
+            "{} was left out: {error:#}",
+            bytes(series.working_set_bytes as f64)
+        )
+    })?;
     if series.huge_pages && !reader.has_huge_pages() {
         return Err(
             "the kernel granted no huge pages (see /sys/kernel/mm/transparent_hugepage), so those curves are missing"

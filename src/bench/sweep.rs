@@ -45,8 +45,16 @@ pub fn measure(
             }
         }
     };
-    let mut counts = if series.pattern == Pattern::Code { vec![0, 1] } else { vec![0] };
-    let mut reads = if series.pattern == Pattern::Hot { 16 } else { 64 };
+    let mut counts = if series.pattern == Pattern::Code {
+        vec![0, 1]
+    } else {
+        vec![0]
+    };
+    let mut reads = if series.pattern == Pattern::Hot {
+        16
+    } else {
+        64
+    };
     while series.working_set_bytes > 0 && counts.len() < 12 {
         counts.push(reads);
         if batch_ns(Before::Nothing, reads)?.min(batch_ns(Before::Nothing, reads)?) * 3.0
@@ -60,18 +68,28 @@ pub fn measure(
     let mut timings_ns = vec![[const { Vec::new() }; 3]; counts.len()];
     for _ in 0..rounds {
         for (&reads, timings_ns) in counts.iter().zip(&mut timings_ns) {
-            for (before, timings_ns) in [Before::Nothing, Before::Syscall, Before::Flush].into_iter().zip(timings_ns) {
+            for (before, timings_ns) in [Before::Nothing, Before::Syscall, Before::Flush]
+                .into_iter()
+                .zip(timings_ns)
+            {
                 timings_ns.push(batch_ns(before, reads)?);
             }
         }
     }
-    let timings: Vec<_> =
-        timings_ns.iter().filter_map(|[a, b, c]| Some([summarize(a)?, summarize(b)?, summarize(c)?])).collect();
+    let timings: Vec<_> = timings_ns
+        .iter()
+        .filter_map(|[a, b, c]| Some([summarize(a)?, summarize(b)?, summarize(c)?]))
+        .collect();
     // With no reads, all that is timed is the clock.
-    let Some(&clock) = timings.first() else { return Ok(Vec::new()) };
+    let Some(&clock) = timings.first() else {
+        return Ok(Vec::new());
+    };
     let point = |(&reads, timing): (&u32, &[crate::model::profile::Timing; 3])| {
         let [nothing, syscall, flush] = [0, 1, 2].map(|at| (timing[at].ns - clock[at].ns).max(0.0));
-        let noise_pct = timing.iter().map(|timing| timing.noise_pct).fold(0.0, f64::max);
+        let noise_pct = timing
+            .iter()
+            .map(|timing| timing.noise_pct)
+            .fold(0.0, f64::max);
         SweepPoint {
             series,
             reads,

@@ -10,7 +10,11 @@ pub fn summarize(timings_ns: &[f64]) -> Option<Timing> {
     const MANY_ROUNDS: usize = 100;
     let mut sorted = timings_ns.to_vec();
     sorted.sort_by(f64::total_cmp);
-    let percentile = |pct: usize| sorted.get(sorted.len().saturating_sub(1) * pct / 100).copied();
+    let percentile = |pct: usize| {
+        sorted
+            .get(sorted.len().saturating_sub(1) * pct / 100)
+            .copied()
+    };
     Some(Timing {
         ns: percentile(if sorted.len() < MANY_ROUNDS { 25 } else { 5 })?,
         noise_pct: 50.0 * (percentile(75)? - percentile(25)?) / percentile(50)?.max(1.0),
@@ -23,7 +27,9 @@ mod tests {
 
     #[test]
     fn a_core_that_is_mostly_shared_gives_the_undisturbed_time() {
-        let timings_ns: Vec<f64> = (0..400).map(|round| if round % 10 == 0 { 200.0 } else { 310.0 }).collect();
+        let timings_ns: Vec<f64> = (0..400)
+            .map(|round| if round % 10 == 0 { 200.0 } else { 310.0 })
+            .collect();
         assert_eq!(summarize(&timings_ns).map(|timing| timing.ns), Some(200.0));
         assert!(summarize(&[]).is_none());
     }

@@ -77,7 +77,13 @@ impl Governor {
     /// A second's worth rides out a short burst; where there is no way back, ten seconds' worth.
     /// Where attaching is dear, detaching to save less than a few attaches would save nothing.
     fn most_credit_s(&self) -> f64 {
-        (self.budget * if self.policy == Policy::DetachOnce { 10.0 } else { 1.0 }).max(4.0 * self.cycle_cost_s)
+        (self.budget
+            * if self.policy == Policy::DetachOnce {
+                10.0
+            } else {
+                1.0
+            })
+        .max(4.0 * self.cycle_cost_s)
     }
 
     pub fn wants_attached(&self) -> bool {
@@ -90,7 +96,8 @@ impl Governor {
 
     /// Whether the probes are spending more than they may.
     pub fn is_short(&self) -> bool {
-        self.policy != Policy::NeverDetach && (!self.is_unbroken() || self.credit_s < 0.6 * self.most_credit_s())
+        self.policy != Policy::NeverDetach
+            && (!self.is_unbroken() || self.credit_s < 0.6 * self.most_credit_s())
     }
 
     pub fn is_parked(&self) -> bool {
@@ -134,10 +141,11 @@ impl Governor {
         self.last_step = now;
         let income_s = elapsed_s * self.budget * if self.is_unbroken() { 1.0 } else { WINDOW_AIM };
         let most_s = self.most_credit_s();
-        self.credit_s =
-            (self.credit_s + income_s - spending.windowed_s - spending.standing_s).clamp(-3.0 * most_s, most_s);
+        self.credit_s = (self.credit_s + income_s - spending.windowed_s - spending.standing_s)
+            .clamp(-3.0 * most_s, most_s);
         let weight = (elapsed_s / 0.2).min(1.0);
-        self.standing_share += weight * (spending.standing_s / elapsed_s.max(1e-6) - self.standing_share);
+        self.standing_share +=
+            weight * (spending.standing_s / elapsed_s.max(1e-6) - self.standing_share);
         if self.wants_attached() {
             let keep = if self.is_unbroken() { 0.0 } else { 0.8 };
             self.recent_spent_s = keep * self.recent_spent_s + spending.windowed_s;
@@ -146,10 +154,12 @@ impl Governor {
         self.state = match (self.state, self.policy) {
             (State::Unbroken, Policy::Windows) if self.credit_s < 0.0 => self.wait(now),
             (State::Unbroken, Policy::DetachOnce) if self.credit_s < 0.0 => State::Parked,
-            (State::Window { until }, _) if now >= until || self.credit_s <= -2.0 * most_s => self.wait(now),
-            (State::Waiting { until }, _) if now >= until => {
-                State::Window { until: now + Duration::from_secs_f64(self.window_s) }
+            (State::Window { until }, _) if now >= until || self.credit_s <= -2.0 * most_s => {
+                self.wait(now)
             }
+            (State::Waiting { until }, _) if now >= until => State::Window {
+                until: now + Duration::from_secs_f64(self.window_s),
+            },
             (state, _) => state,
         };
     }
@@ -165,14 +175,18 @@ impl Governor {
     fn wait(&mut self, now: Duration) -> State {
         let aim = self.budget * WINDOW_AIM;
         let allowance = (aim - self.standing_share).max(0.25 * aim);
-        let period_s = SHORTEST_PERIOD_S.max(self.cycle_cost_s / (ATTACH_SHARE * allowance)).min(60.0);
+        let period_s = SHORTEST_PERIOD_S
+            .max(self.cycle_cost_s / (ATTACH_SHARE * allowance))
+            .min(60.0);
         let in_debt = (1.0 + 0.5 * self.credit_s / self.most_credit_s()).clamp(0.3, 1.2);
         let spend_s = (period_s * allowance - self.cycle_cost_s).max(0.0) * in_debt;
         let load = (self.recent_spent_s / self.recent_watched_s.max(1e-6)).max(1e-6);
         self.window_s = (spend_s / load).clamp(SHORTEST_WINDOW_S, 0.9 * period_s);
         // Random gaps keep windows from falling in step with a periodic workload.
         let gap_s = (period_s - self.window_s) * (0.2 + 1.6 * self.random.f64());
-        State::Waiting { until: now + Duration::from_secs_f64(gap_s) }
+        State::Waiting {
+            until: now + Duration::from_secs_f64(gap_s),
+        }
     }
 
     /// Brings the next window forward, unless that would deepen a debt.
@@ -187,7 +201,9 @@ impl Governor {
     /// last one: counting without a break, and with what it needs inside windows.
     pub fn reconsider(&mut self, unbroken_share: f64, windowed_share: f64) {
         // The interval's mean is a better guide to a bursty load than the last few windows are.
-        self.recent_watched_s = self.recent_watched_s.clamp(SHORTEST_WINDOW_S, SHORTEST_PERIOD_S);
+        self.recent_watched_s = self
+            .recent_watched_s
+            .clamp(SHORTEST_WINDOW_S, SHORTEST_PERIOD_S);
         self.recent_spent_s = self.recent_watched_s * windowed_share.min(0.8);
         let in_windows = matches!(self.state, State::Waiting { .. } | State::Window { .. });
         if in_windows
@@ -217,11 +233,31 @@ mod tests {
         let (mut now, mut spent_s, mut watched_s, mut attaches) = (Duration::ZERO, 0.0, 0.0, 0.0);
         while now.as_secs() < 60 {
             let (was_attached, next) = (governor.wants_attached(), governor.next_step());
-            let (from_s, span_s) = (now.as_secs_f64(), if was_attached { (next - now).as_secs_f64() } else { 0.0 });
-            let windowed_s = (0..50).map(|i| load(from_s + span_s * f64::from(i) / 50.0)).sum::<f64>() * span_s / 50.0;
-            governor.step(next, Spending { windowed_s, standing_s: 0.0 });
+            let (from_s, span_s) = (
+                now.as_secs_f64(),
+                if was_attached {
+                    (next - now).as_secs_f64()
+                } else {
+                    0.0
+                },
+            );
+            let windowed_s = (0..50)
+                .map(|i| load(from_s + span_s * f64::from(i) / 50.0))
+                .sum::<f64>()
+                * span_s
+                / 50.0;
+            governor.step(
+                next,
+                Spending {
+                    windowed_s,
+                    standing_s: 0.0,
+                },
+            );
             if next.as_secs() > now.as_secs() {
-                let mean_load = (0..100).map(|i| load(from_s - f64::from(i) / 100.0)).sum::<f64>() / 100.0;
+                let mean_load = (0..100)
+                    .map(|i| load(from_s - f64::from(i) / 100.0))
+                    .sum::<f64>()
+                    / 100.0;
                 governor.reconsider(mean_load, mean_load);
             }
             if governor.wants_attached() != was_attached {
@@ -231,7 +267,11 @@ mod tests {
             }
             (now, spent_s, watched_s) = (next, spent_s + windowed_s, watched_s + span_s);
         }
-        Outcome { spent_share: spent_s / 60.0, duty: watched_s / now.as_secs_f64(), attaches_per_s: attaches / 60.0 }
+        Outcome {
+            spent_share: spent_s / 60.0,
+            duty: watched_s / now.as_secs_f64(),
+            attaches_per_s: attaches / 60.0,
+        }
     }
 
     #[test]
@@ -248,16 +288,35 @@ mod tests {
             |t| if t.fract() < 0.07 { 0.4 } else { 0.0 },
             |t| if t % 20.0 < 10.0 { 0.001 } else { 0.4 },
         ];
-        for (load, attach_s) in loads.into_iter().flat_map(|load| [(load, 0.0005), (load, 0.0043)]) {
+        for (load, attach_s) in loads
+            .into_iter()
+            .flat_map(|load| [(load, 0.0005), (load, 0.0043)])
+        {
             let outcome = simulate(Policy::Windows, attach_s, load);
-            assert!((0.003..0.01).contains(&outcome.spent_share), "spent {}", outcome.spent_share);
-            assert!(outcome.attaches_per_s < 4.5, "{} attaches a second", outcome.attaches_per_s);
+            assert!(
+                (0.003..0.01).contains(&outcome.spent_share),
+                "spent {}",
+                outcome.spent_share
+            );
+            assert!(
+                outcome.attaches_per_s < 4.5,
+                "{} attaches a second",
+                outcome.attaches_per_s
+            );
         }
     }
 
     #[test]
     fn counting_resumes_when_the_load_falls() {
-        assert!(simulate(Policy::Windows, 0.0005, |t| if t < 6.0 { 0.4 } else { 0.002 }).duty > 0.86);
+        assert!(
+            simulate(Policy::Windows, 0.0005, |t| if t < 6.0 {
+                0.4
+            } else {
+                0.002
+            })
+            .duty
+                > 0.86
+        );
     }
 
     #[test]

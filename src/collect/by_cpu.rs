@@ -16,34 +16,49 @@ pub fn reconcile(sample: &mut Sample, stolen_shares: &StolenShares) {
         for share in &process.live.by_cpu {
             let (calls, cpu_ns) = sums.entry(share.cpu).or_default();
             *calls += share.calls();
-            *cpu_ns += (process.cpu_ns.filter(|_| is_placed).unwrap_or(0) as f64 * share.cpu_ns as f64
+            *cpu_ns += (process.cpu_ns.filter(|_| is_placed).unwrap_or(0) as f64
+                * share.cpu_ns as f64
                 / weights.max(1) as f64) as u64;
         }
     }
     let mut excess_shares = FxHashMap::default();
     for cpu in &mut sample.cpus {
-        let stolen_ns = (stolen_shares.get(&cpu.cpu).unwrap_or(&0.0) * sample.elapsed_ns as f64) as u64;
+        let stolen_ns =
+            (stolen_shares.get(&cpu.cpu).unwrap_or(&0.0) * sample.elapsed_ns as f64) as u64;
         let (calls, cpu_ns) = sums.get(&cpu.cpu).copied().unwrap_or_default();
         cpu.syscalls = Some(calls);
-        cpu.busy_ns = cpu.busy_ns.map(|busy_ns| busy_ns.max(cpu_ns.min(sample.elapsed_ns).saturating_sub(stolen_ns)));
+        cpu.busy_ns = cpu
+            .busy_ns
+            .map(|busy_ns| busy_ns.max(cpu_ns.min(sample.elapsed_ns).saturating_sub(stolen_ns)));
         // Steal also delays an idle CPU's waking, and that part is in no process's time.
-        let excess_ns = cpu.busy_ns.map_or(0, |busy_ns| cpu_ns.saturating_sub(busy_ns).min(stolen_ns));
+        let excess_ns = cpu
+            .busy_ns
+            .map_or(0, |busy_ns| cpu_ns.saturating_sub(busy_ns).min(stolen_ns));
         if excess_ns > 0 && cpu.busy_ns > Some(0) {
             excess_shares.insert(cpu.cpu, excess_ns as f64 / cpu_ns as f64);
         }
     }
-    for process in sample.processes.iter_mut().filter(|process| process.live.placed_exactly) {
+    for process in sample
+        .processes
+        .iter_mut()
+        .filter(|process| process.live.placed_exactly)
+    {
         take_off_steal(process, &excess_shares);
     }
 }
 
 fn take_off_steal(process: &mut ProcessSample, excess_shares: &FxHashMap<u32, f64>) {
-    let stolen_from =
-        |share: &CpuShare| excess_shares.get(&share.cpu).map_or(0, |part| (part * share.cpu_ns as f64) as u64);
+    let stolen_from = |share: &CpuShare| {
+        excess_shares
+            .get(&share.cpu)
+            .map_or(0, |part| (part * share.cpu_ns as f64) as u64)
+    };
     for share in &mut process.live.by_cpu {
         let stolen_ns = stolen_from(share);
         share.cpu_ns = share.cpu_ns.saturating_sub(stolen_ns);
-        process.cpu_ns = process.cpu_ns.map(|cpu_ns| cpu_ns.saturating_sub(stolen_ns));
+        process.cpu_ns = process
+            .cpu_ns
+            .map(|cpu_ns| cpu_ns.saturating_sub(stolen_ns));
     }
 }
 
@@ -58,14 +73,25 @@ mod tests {
     fn reconciled_ms(busy_ms: u64, stolen_ms: u64, by_hooks: bool) -> [u64; 3] {
         let timed = |cpu_pct| {
             let mut row = process(7, "worker", cpu_pct, &[]);
-            row.live.by_cpu = vec![CpuShare { cpu_ns: row.cpu_ns.unwrap(), ..CpuShare::default() }];
+            row.live.by_cpu = vec![CpuShare {
+                cpu_ns: row.cpu_ns.unwrap(),
+                ..CpuShare::default()
+            }];
             row.live.placed_exactly = by_hooks;
             row
         };
         let mut sample = sample(1, vec![timed(60.0), timed(20.0)]);
         sample.cpus[0].busy_ns = Some(busy_ms * MS);
-        reconcile(&mut sample, &StolenShares::from_iter([(0, stolen_ms as f64 / 1000.0)]));
-        [sample.cpus[0].busy_ns, sample.processes[0].cpu_ns, sample.processes[1].cpu_ns].map(|ns| ns.unwrap() / MS)
+        reconcile(
+            &mut sample,
+            &StolenShares::from_iter([(0, stolen_ms as f64 / 1000.0)]),
+        );
+        [
+            sample.cpus[0].busy_ns,
+            sample.processes[0].cpu_ns,
+            sample.processes[1].cpu_ns,
+        ]
+        .map(|ns| ns.unwrap() / MS)
     }
 
     #[test]

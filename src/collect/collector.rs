@@ -52,28 +52,38 @@ pub fn open_tap(
 ) -> Result<Box<dyn Tap>, Problem> {
     match source {
         Source::Bpf => Ok(Box::new(BpfTap::open(view, fault_counters)?)),
-        Source::Perf if !view.proc_is_ours => {
-            Err(Problem::new("/proc is of another PID namespace", "mount this one's /proc"))
-        }
+        Source::Perf if !view.proc_is_ours => Err(Problem::new(
+            "/proc is of another PID namespace",
+            "mount this one's /proc",
+        )),
         Source::Perf => Ok(Box::new(PerfTap::open(online)?)),
-        Source::Proc => {
-            Err(Problem::new("--source proc sees only reads and writes", "leave the option out to see every syscall"))
-        }
+        Source::Proc => Err(Problem::new(
+            "--source proc sees only reads and writes",
+            "leave the option out to see every syscall",
+        )),
     }
 }
 
 pub fn read_interrupts() -> Result<Interrupts, Problem> {
-    Interrupts::read().map_err(|error| Problem::incurable(format!("can't read /proc/interrupts: {error}")))
+    Interrupts::read()
+        .map_err(|error| Problem::incurable(format!("can't read /proc/interrupts: {error}")))
 }
 
 pub fn hidden_processes() -> Option<Problem> {
     let hidden = Stat::of_process(1).is_none();
-    hidden.then(|| Problem::new("/proc is mounted with hidepid, which hides other users' processes", "run with sudo"))
+    hidden.then(|| {
+        Problem::new(
+            "/proc is mounted with hidepid, which hides other users' processes",
+            "run with sudo",
+        )
+    })
 }
 
 /// Keeps descriptors free for /proc while the sources take theirs, so that they fail first.
 fn reserve_descriptors() -> Vec<std::fs::File> {
-    (0..4).filter_map(|_| std::fs::File::open("/proc/stat").ok()).collect()
+    (0..4)
+        .filter_map(|_| std::fs::File::open("/proc/stat").ok())
+        .collect()
 }
 
 impl Collector {
@@ -81,13 +91,19 @@ impl Collector {
     pub fn open(host: &Host, settings: &Settings) -> Result<Self> {
         denial::raise_limits();
         let cpu_times = CpuTimes::read().context("can't read /proc/stat")?;
-        let (view, online, hidden_processes) = (PidView::detect(), cpu_times.online(), hidden_processes());
+        let (view, online, hidden_processes) =
+            (PidView::detect(), cpu_times.online(), hidden_processes());
         let reserved = reserve_descriptors();
         let software = SoftwareEvents::open(&online);
-        let fault_counters = software.as_ref().map(SoftwareEvents::fault_counters).unwrap_or_default();
+        let fault_counters = software
+            .as_ref()
+            .map(SoftwareEvents::fault_counters)
+            .unwrap_or_default();
         let policy = match settings.budget {
             None => Policy::NeverDetach,
-            Some(_) if !host.quiet_cpus.is_empty() && !settings.cycle_quiet_cpus => Policy::DetachOnce,
+            Some(_) if !host.quiet_cpus.is_empty() && !settings.cycle_quiet_cpus => {
+                Policy::DetachOnce
+            }
             Some(_) => Policy::Windows,
         };
         let start = |source| {
@@ -100,10 +116,10 @@ impl Collector {
         };
         let probe = match settings.source {
             Some(Source::Proc) => start(Source::Proc),
-            Some(forced) => {
-                Ok(start(forced).with_context(|| format!("--source {} does not work here", forced.name()))?)
-            }
-            None => start(Source::Bpf).or_else(|bpf_problem| start(Source::Perf).map_err(|_| bpf_problem)),
+            Some(forced) => Ok(start(forced)
+                .with_context(|| format!("--source {} does not work here", forced.name()))?),
+            None => start(Source::Bpf)
+                .or_else(|bpf_problem| start(Source::Perf).map_err(|_| bpf_problem)),
         };
         let announcement = probe.is_ok().then(tracers::announce).flatten();
         let pmu = Pmu::open(Linux, &Root::live(), host, &online);
@@ -136,8 +152,18 @@ impl Collector {
 
     /// When `step` next needs calling, by the monotonic clock.
     pub fn next_step(&self) -> Option<Duration> {
-        let ration_ends = self.software.as_ref().ok().and_then(|software| software.stop_at);
-        self.probe.as_ref().ok().map(Probe::next_step).into_iter().chain(ration_ends).min()
+        let ration_ends = self
+            .software
+            .as_ref()
+            .ok()
+            .and_then(|software| software.stop_at);
+        self.probe
+            .as_ref()
+            .ok()
+            .map(Probe::next_step)
+            .into_iter()
+            .chain(ration_ends)
+            .min()
     }
 
     pub fn step(&mut self) {
@@ -170,8 +196,9 @@ impl Collector {
             && self.host.quiet_cpus.is_empty();
         let wanted = (!hooks_suffice).then_some(with_io_calls);
         if wanted != self.processes.poller.as_ref().map(Poller::with_io_calls) {
-            let active =
-                hooks.map(|probe| probe.trust_hooks(hooks_suffice)).filter(|_| self.host.quiet_cpus.is_empty());
+            let active = hooks
+                .map(|probe| probe.trust_hooks(hooks_suffice))
+                .filter(|_| self.host.quiet_cpus.is_empty());
             self.processes.set_polling(wanted, active);
         }
     }
@@ -180,7 +207,11 @@ impl Collector {
     pub fn sample_after(&mut self, interval: Duration) -> Sample {
         let due = self.began + interval;
         while monotonic_time() < due {
-            std::thread::sleep(self.next_step().map_or(due, |step| step.min(due)).saturating_sub(monotonic_time()));
+            std::thread::sleep(
+                self.next_step()
+                    .map_or(due, |step| step.min(due))
+                    .saturating_sub(monotonic_time()),
+            );
             self.step();
         }
         self.sample()
@@ -189,19 +220,40 @@ impl Collector {
     /// Ends the interval and starts the next.
     pub fn sample(&mut self) -> Sample {
         let now = monotonic_time();
-        let elapsed_ns = now.saturating_sub(std::mem::replace(&mut self.began, now)).as_nanos() as u64;
-        let mut sample = Sample { end_unix_ms: unix_ms_now(), elapsed_ns, ..Sample::default() };
+        let elapsed_ns = now
+            .saturating_sub(std::mem::replace(&mut self.began, now))
+            .as_nanos() as u64;
+        let mut sample = Sample {
+            end_unix_ms: unix_ms_now(),
+            elapsed_ns,
+            ..Sample::default()
+        };
         let was_online = self.cpu_times.online();
         let stolen_shares = self.fill_cpu_times(&mut sample);
-        let counted = self.software.as_mut().ok().map(|software| software.fill(&mut sample, self.settings.budget));
-        self.host_faults =
-            if self.counts_every_event() { None } else { self.host_faults.or_else(cpu_time::host_faults) };
+        let counted = self
+            .software
+            .as_mut()
+            .ok()
+            .map(|software| software.fill(&mut sample, self.settings.budget));
+        self.host_faults = if self.counts_every_event() {
+            None
+        } else {
+            self.host_faults.or_else(cpu_time::host_faults)
+        };
         sample.probe.overhead_ns = counted.as_ref().map_or(0, |counted| counted.cost_ns);
-        let mut watch = self.probe.as_mut().ok().map(|probe| probe.take_watch(&sample.probe, elapsed_ns));
+        let mut watch = self
+            .probe
+            .as_mut()
+            .ok()
+            .map(|probe| probe.take_watch(&sample.probe, elapsed_ns));
         self.pmu.fill(&mut sample.cpus);
         sample.processes = self.processes.rows(watch.as_mut(), &sample, &stolen_shares);
         self.fill_interrupts(&mut sample);
-        let counts_calls = !self.processes.poller.as_ref().is_some_and(Poller::with_io_calls);
+        let counts_calls = !self
+            .processes
+            .poller
+            .as_ref()
+            .is_some_and(Poller::with_io_calls);
         if let Some(watch) = watch {
             sample.probe = watch.sample;
             if counts_calls {
@@ -212,7 +264,8 @@ impl Collector {
             }
         }
         self.note_gaps(&mut sample);
-        if counted.is_some_and(|counted| counted.reopened) || was_online != self.cpu_times.online() {
+        if counted.is_some_and(|counted| counted.reopened) || was_online != self.cpu_times.online()
+        {
             self.follow_cpus();
         }
         if let Ok(probe) = &mut self.probe {
@@ -225,11 +278,19 @@ impl Collector {
     }
 
     fn fill_cpu_times(&mut self, sample: &mut Sample) -> StolenShares {
-        let now = CpuTimes::read()
-            .inspect_err(|error| drop(sample.gaps.insert(Gap::Busy, format!("can't read /proc/stat: {error}").into())));
+        let now = CpuTimes::read().inspect_err(|error| {
+            drop(
+                sample
+                    .gaps
+                    .insert(Gap::Busy, format!("can't read /proc/stat: {error}").into()),
+            )
+        });
         let mut stolen_shares = StolenShares::default();
         for cpu in now.as_ref().unwrap_or(&self.cpu_times).online() {
-            let shares = now.as_ref().ok().and_then(|now| now.shares_since(&self.cpu_times, cpu));
+            let shares = now
+                .as_ref()
+                .ok()
+                .and_then(|now| now.shares_since(&self.cpu_times, cpu));
             let ns = |share: f64| (share * sample.elapsed_ns as f64) as u64;
             let rest = shares.unwrap_or_default();
             stolen_shares.insert(cpu, rest.stolen);
@@ -251,28 +312,40 @@ impl Collector {
     }
 
     fn counts_every_event(&self) -> bool {
-        self.software.as_ref().is_ok_and(|software| !software.is_rationed())
+        self.software
+            .as_ref()
+            .is_ok_and(|software| !software.is_rationed())
     }
 
     fn fill_interrupts(&mut self, sample: &mut Sample) {
         let earlier = std::mem::replace(&mut self.interrupts, read_interrupts());
         if let (Ok(now), Ok(earlier)) = (&self.interrupts, earlier) {
             let taken = now.since(&earlier);
-            sample.cpus.iter_mut().for_each(|cpu| cpu.interrupts = taken.get(&cpu.cpu).copied());
+            sample
+                .cpus
+                .iter_mut()
+                .for_each(|cpu| cpu.interrupts = taken.get(&cpu.cpu).copied());
         }
     }
 
     fn note_gaps(&self, sample: &mut Sample) {
         // The hooks see every process, whatever /proc hides.
-        let hidden = self.hidden_processes.as_ref().filter(|_| sample.probe.source != Source::Bpf);
+        let hidden = self
+            .hidden_processes
+            .as_ref()
+            .filter(|_| sample.probe.source != Source::Bpf);
         let problems = [
             (Gap::Syscalls, self.probe.as_ref().err()),
             (Gap::SoftwareEvents, self.software.as_ref().err()),
             (Gap::Interrupts, self.interrupts.as_ref().err()),
             (Gap::Processes, hidden),
         ];
-        let problems = problems.into_iter().filter_map(|(gap, problem)| Some((gap, problem?)));
-        for (gap, problem) in problems.chain(self.pmu.gaps.iter().map(|(gap, problem)| (*gap, problem))) {
+        let problems = problems
+            .into_iter()
+            .filter_map(|(gap, problem)| Some((gap, problem?)));
+        for (gap, problem) in
+            problems.chain(self.pmu.gaps.iter().map(|(gap, problem)| (*gap, problem)))
+        {
             sample.gaps.insert(gap, problem.to_string().into());
         }
     }
@@ -280,7 +353,11 @@ impl Collector {
     fn follow_cpus(&mut self) {
         let online = self.cpu_times.online();
         self.pmu = Pmu::open(Linux, &Root::live(), &self.host, &online);
-        let fault_counters = self.software.as_ref().map(SoftwareEvents::fault_counters).unwrap_or_default();
+        let fault_counters = self
+            .software
+            .as_ref()
+            .map(SoftwareEvents::fault_counters)
+            .unwrap_or_default();
         if let Ok(probe) = &mut self.probe {
             probe.follow_cpus(&online, &fault_counters);
         }

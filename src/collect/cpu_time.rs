@@ -43,13 +43,29 @@ impl CpuTimes {
             if label == "ctxt" {
                 times.switches = rest.trim().parse().ok();
             }
-            let Some(cpu) = label.strip_prefix("cpu").and_then(|number| number.parse().ok()) else { continue };
-            let fields: Vec<u64> = rest.split_ascii_whitespace().map_while(|field| field.parse().ok()).collect();
-            let sum =
-                |at: &[usize]| at.iter().filter_map(|&at| fields.get(at)).fold(0u64, |sum, n| sum.saturating_add(*n));
+            let Some(cpu) = label
+                .strip_prefix("cpu")
+                .and_then(|number| number.parse().ok())
+            else {
+                continue;
+            };
+            let fields: Vec<u64> = rest
+                .split_ascii_whitespace()
+                .map_while(|field| field.parse().ok())
+                .collect();
+            let sum = |at: &[usize]| {
+                at.iter()
+                    .filter_map(|&at| fields.get(at))
+                    .fold(0u64, |sum, n| sum.saturating_add(*n))
+            };
             times.cpus.insert(
                 cpu,
-                Ticks { user: sum(&[0, 1]), kernel: sum(&[2, 5, 6]), idle: sum(&[3, 4]), stolen: sum(&[7]) },
+                Ticks {
+                    user: sum(&[0, 1]),
+                    kernel: sum(&[2, 5, 6]),
+                    idle: sum(&[3, 4]),
+                    stolen: sum(&[7]),
+                },
             );
         }
         times
@@ -66,13 +82,19 @@ impl CpuTimes {
         let moved = |field: fn(&Ticks) -> u64| field(now).saturating_sub(field(then)) as f64;
         let (user, kernel, stolen) = (moved(|t| t.user), moved(|t| t.kernel), moved(|t| t.stolen));
         let all = (user + kernel + stolen + moved(|t| t.idle)).max(1.0);
-        Some(CpuShares { busy: (user + kernel) / all, user: user / all, stolen: stolen / all })
+        Some(CpuShares {
+            busy: (user + kernel) / all,
+            user: user / all,
+            stolen: stolen / all,
+        })
     }
 }
 
 pub fn host_faults() -> Option<u64> {
     let vmstat = fs::read_to_string("/proc/vmstat").ok()?;
-    vmstat.lines().find_map(|line| line.strip_prefix("pgfault ")?.parse().ok())
+    vmstat
+        .lines()
+        .find_map(|line| line.strip_prefix("pgfault ")?.parse().ok())
 }
 
 #[cfg(test)]
@@ -83,7 +105,21 @@ mod tests {
     fn busy_leaves_out_idle_iowait_and_steal_and_counts_guest_time_once() {
         let before = CpuTimes::parse("cpu  0 0 0 0\ncpu3 0 0 0 0 0 0 0 0 0 0\nctxt 5\n");
         let after = CpuTimes::parse("cpu3 30 0 10 20 20 5 5 10 25 0\ncpu9 1 1 1 1\n");
-        assert_eq!(after.shares_since(&before, 3), Some(CpuShares { busy: 0.5, user: 0.3, stolen: 0.1 }));
-        assert_eq!((after.shares_since(&before, 9), after.online(), before.switches), (None, vec![3, 9], Some(5)));
+        assert_eq!(
+            after.shares_since(&before, 3),
+            Some(CpuShares {
+                busy: 0.5,
+                user: 0.3,
+                stolen: 0.1
+            })
+        );
+        assert_eq!(
+            (
+                after.shares_since(&before, 9),
+                after.online(),
+                before.switches
+            ),
+            (None, vec![3, 9], Some(5))
+        );
     }
 }

@@ -42,8 +42,15 @@ impl Feed {
             }
             Err(error) => drop(tell_ready.send(Err(error))),
         };
-        let thread = thread::Builder::new().spawn(work).context("can't start the collector's thread")?;
-        Ok(Self { requests: Some(requests), samples, ready, thread: Some(thread) })
+        let thread = thread::Builder::new()
+            .spawn(work)
+            .context("can't start the collector's thread")?;
+        Ok(Self {
+            requests: Some(requests),
+            samples,
+            ready,
+            thread: Some(thread),
+        })
     }
 
     pub fn wait_until_ready(&self) -> Result<()> {
@@ -53,13 +60,19 @@ impl Feed {
     pub async fn next(&mut self) -> Result<Sample> {
         match self.samples.recv().await {
             Some(sample) => Ok(sample),
-            None => Err(self.wait_until_ready().err().unwrap_or_else(|| anyhow::anyhow!("the collector has stopped"))),
+            None => Err(self
+                .wait_until_ready()
+                .err()
+                .unwrap_or_else(|| anyhow::anyhow!("the collector has stopped"))),
         }
     }
 
     pub fn request(&self, request: Request) {
         // If the collector has stopped, `next` says so.
-        let _ = self.requests.as_ref().map(|requests| requests.send(request));
+        let _ = self
+            .requests
+            .as_ref()
+            .map(|requests| requests.send(request));
     }
 
     /// Returns once every probe is out of the kernel.
@@ -94,14 +107,19 @@ fn run(
     samples: &async_mpsc::Sender<Sample>,
 ) {
     let mut interval = settings.interval;
-    let mut due = collector.began() + settings.first_within.map_or(interval, |first| first.min(interval));
+    let mut due = collector.began()
+        + settings
+            .first_within
+            .map_or(interval, |first| first.min(interval));
     loop {
         let wake = collector.next_step().map_or(due, |step| step.min(due));
         match requests.recv_timeout(wake.saturating_sub(monotonic_time())) {
             Ok(Request::Interval(new)) => (interval, due) = (new, collector.began() + new),
             Ok(Request::Flush) => drop(samples.blocking_send(collector.sample())),
             Ok(Request::Focus(pid)) => collector.focus_on(pid),
-            Ok(Request::WorkingSet(pid, working_set)) => collector.note_working_set(pid, working_set),
+            Ok(Request::WorkingSet(pid, working_set)) => {
+                collector.note_working_set(pid, working_set)
+            }
             Err(RecvTimeoutError::Disconnected) => return,
             Err(RecvTimeoutError::Timeout) if monotonic_time() < due => collector.step(),
             Err(RecvTimeoutError::Timeout) => {
@@ -111,7 +129,11 @@ fn run(
                 }
                 // After a stop, missed ticks are not made up with short intervals.
                 let now = monotonic_time();
-                due = if now > due + interval / 2 { now + interval } else { due + interval };
+                due = if now > due + interval / 2 {
+                    now + interval
+                } else {
+                    due + interval
+                };
             }
         }
     }

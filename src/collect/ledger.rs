@@ -54,11 +54,22 @@ impl Ledger {
     }
 
     /// The pid's latest tally, or a new one if `is_another` says that the pid has been reused.
-    pub fn process_unless(&mut self, pid: u32, is_another: impl FnOnce(&Tally) -> bool) -> &mut Tally {
-        let known = self.latest.get(&pid).copied().filter(|&at| !is_another(&self.tallies[at]));
+    pub fn process_unless(
+        &mut self,
+        pid: u32,
+        is_another: impl FnOnce(&Tally) -> bool,
+    ) -> &mut Tally {
+        let known = self
+            .latest
+            .get(&pid)
+            .copied()
+            .filter(|&at| !is_another(&self.tallies[at]));
         let at = known.unwrap_or_else(|| {
             self.latest.insert(pid, self.tallies.len());
-            self.tallies.push(Tally { pid, ..Tally::default() });
+            self.tallies.push(Tally {
+                pid,
+                ..Tally::default()
+            });
             self.tallies.len() - 1
         });
         &mut self.tallies[at]

@@ -22,7 +22,12 @@ impl Event {
     pub fn on_cpu(self, cpu: u32) -> Builder<'static> {
         let mut builder = Builder::new(Raw::new(self.config));
         builder.attrs_mut().type_ = self.kind;
-        builder.any_pid().one_cpu(cpu as usize).include_kernel().include_hv().enabled(true);
+        builder
+            .any_pid()
+            .one_cpu(cpu as usize)
+            .include_kernel()
+            .include_hv()
+            .enabled(true);
         builder
     }
 }
@@ -58,9 +63,15 @@ impl Kernel for Linux {
     fn open(&self, events: &[Builder]) -> io::Result<LinuxGroup> {
         let (first, rest) = events.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let mut leader = first.build()?;
-        let members = rest.iter().map(|event| event.build_with_group(&mut leader)).collect::<io::Result<_>>()?;
+        let members = rest
+            .iter()
+            .map(|event| event.build_with_group(&mut leader))
+            .collect::<io::Result<_>>()?;
         leader.enable_group()?;
-        Ok(LinuxGroup { leader, _members: members })
+        Ok(LinuxGroup {
+            leader,
+            _members: members,
+        })
     }
 }
 
@@ -85,8 +96,10 @@ pub struct GroupReader<G> {
 
 impl<G: OpenGroup> GroupReader<G> {
     pub fn open(kernel: &impl Kernel<Group = G>, cpu: u32, events: &[Event]) -> io::Result<Self> {
-        let format =
-            ReadFormat::GROUP | ReadFormat::ID | ReadFormat::TOTAL_TIME_ENABLED | ReadFormat::TOTAL_TIME_RUNNING;
+        let format = ReadFormat::GROUP
+            | ReadFormat::ID
+            | ReadFormat::TOTAL_TIME_ENABLED
+            | ReadFormat::TOTAL_TIME_RUNNING;
         let builder = |(at, event): (usize, &Event)| {
             let mut builder = event.on_cpu(cpu);
             // The leader starts off, so that the group starts as one.
@@ -94,17 +107,34 @@ impl<G: OpenGroup> GroupReader<G> {
             builder
         };
         let mut group = kernel.open(&events.iter().enumerate().map(builder).collect::<Vec<_>>())?;
-        Ok(Self { last: group.read()?, last_read: Instant::now(), stopped_at: None, group })
+        Ok(Self {
+            last: group.read()?,
+            last_read: Instant::now(),
+            stopped_at: None,
+            group,
+        })
     }
 
     /// What was counted since the last call. `None` means that the group is lost for good and must
     /// be opened again, as after its CPU went offline: its clock stops, or it falls apart.
     pub fn advance(&mut self) -> Option<Counts> {
-        let waited_ns =
-            self.stopped_at.unwrap_or_else(Instant::now).saturating_duration_since(self.last_read).as_nanos() as u64;
-        let now = self.group.read().ok().filter(|now| now.values.len() == self.last.values.len())?;
+        let waited_ns = self
+            .stopped_at
+            .unwrap_or_else(Instant::now)
+            .saturating_duration_since(self.last_read)
+            .as_nanos() as u64;
+        let now = self
+            .group
+            .read()
+            .ok()
+            .filter(|now| now.values.len() == self.last.values.len())?;
         let moved = Counts {
-            values: now.values.iter().zip(&self.last.values).map(|(now, then)| now.saturating_sub(*then)).collect(),
+            values: now
+                .values
+                .iter()
+                .zip(&self.last.values)
+                .map(|(now, then)| now.saturating_sub(*then))
+                .collect(),
             enabled_ns: now.enabled_ns.saturating_sub(self.last.enabled_ns),
             running_ns: now.running_ns.saturating_sub(self.last.running_ns),
         };
@@ -116,7 +146,11 @@ impl<G: OpenGroup> GroupReader<G> {
 impl GroupReader<LinuxGroup> {
     /// If this fails the group is lost, which `advance` finds out.
     pub fn set_counting(&mut self, counting: bool) {
-        let _ = if counting { self.group.leader.enable_group() } else { self.group.leader.disable_group() };
+        let _ = if counting {
+            self.group.leader.enable_group()
+        } else {
+            self.group.leader.disable_group()
+        };
         self.stopped_at = (!counting).then(Instant::now);
     }
 

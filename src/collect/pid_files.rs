@@ -21,12 +21,17 @@ pub struct PidView {
 impl PidView {
     pub fn detect() -> Self {
         const HOST_NAMESPACE_INODE: u64 = 0xefff_fffc;
-        let own_pid =
-            fs::read_link("/proc/self").ok().and_then(|pid| pid.to_str()?.parse().ok()).unwrap_or(std::process::id());
+        let own_pid = fs::read_link("/proc/self")
+            .ok()
+            .and_then(|pid| pid.to_str()?.parse().ok())
+            .unwrap_or(std::process::id());
         let proc_is_ours = own_pid == std::process::id();
-        let namespace = fs::metadata("/proc/self/ns/pid").ok().map(|link| (link.dev(), link.ino()));
+        let namespace = fs::metadata("/proc/self/ns/pid")
+            .ok()
+            .map(|link| (link.dev(), link.ino()));
         Self {
-            namespace: namespace.filter(|(_, inode)| proc_is_ours && *inode != HOST_NAMESPACE_INODE),
+            namespace: namespace
+                .filter(|(_, inode)| proc_is_ours && *inode != HOST_NAMESPACE_INODE),
             own_pid,
             proc_is_ours,
         }
@@ -71,8 +76,14 @@ impl Stat {
     fn parse(line: &[u8]) -> Option<Self> {
         const KERNEL_THREAD_FLAG: u64 = 0x20_0000;
         // The name can hold ") ", so it ends at the last bracket.
-        let (open, close) = (line.iter().position(|b| *b == b'(')?, line.iter().rposition(|b| *b == b')')?);
-        let fields: Vec<&str> = str::from_utf8(&line[close + 1..]).ok()?.split_ascii_whitespace().collect();
+        let (open, close) = (
+            line.iter().position(|b| *b == b'(')?,
+            line.iter().rposition(|b| *b == b')')?,
+        );
+        let fields: Vec<&str> = str::from_utf8(&line[close + 1..])
+            .ok()?
+            .split_ascii_whitespace()
+            .collect();
         // Numbered as in proc(5).
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         Some(Self {
@@ -95,7 +106,9 @@ impl Stat {
 /// The numbers on two `key: number` lines of a file.
 fn numbers_at(text: &[u8], keys: [&str; 2]) -> Option<[u64; 2]> {
     let value = |key: &str| {
-        let line = text.rsplit(|byte| *byte == b'\n').find_map(|line| line.strip_prefix(key.as_bytes()))?;
+        let line = text
+            .rsplit(|byte| *byte == b'\n')
+            .find_map(|line| line.strip_prefix(key.as_bytes()))?;
         str::from_utf8(line).ok()?.trim().parse().ok()
     };
     Some([value(keys[0])?, value(keys[1])?])
@@ -104,18 +117,34 @@ fn numbers_at(text: &[u8], keys: [&str; 2]) -> Option<[u64; 2]> {
 /// /proc/PID/status counts the main thread's switches only, so each thread is asked.
 pub fn thread_switches(pid: u32, tid: u32) -> Option<u64> {
     let status = read_small(&format!("/proc/{pid}/task/{tid}/status"))?;
-    Some(numbers_at(&status, ["voluntary_ctxt_switches:", "nonvoluntary_ctxt_switches:"])?.iter().sum())
+    Some(
+        numbers_at(
+            &status,
+            ["voluntary_ctxt_switches:", "nonvoluntary_ctxt_switches:"],
+        )?
+        .iter()
+        .sum(),
+    )
 }
 
 /// Reads and writes. The process's own file would add those of the children that it has reaped.
 pub fn thread_io_calls(pid: u32, tid: u32) -> Option<[u64; 2]> {
-    numbers_at(&read_small(&format!("/proc/{pid}/task/{tid}/io"))?, ["syscr:", "syscw:"])
+    numbers_at(
+        &read_small(&format!("/proc/{pid}/task/{tid}/io"))?,
+        ["syscr:", "syscw:"],
+    )
 }
 
 /// Bytes read and written, and the calls that moved them, reaped children's included.
 pub fn io_totals(pid: u32) -> Option<(u64, u64)> {
     let io = read_small(&format!("/proc/{pid}/io"))?;
-    let sum = |keys| Some(numbers_at(&io, keys)?.into_iter().fold(0, u64::saturating_add));
+    let sum = |keys| {
+        Some(
+            numbers_at(&io, keys)?
+                .into_iter()
+                .fold(0, u64::saturating_add),
+        )
+    };
     sum(["rchar:", "wchar:"]).zip(sum(["syscr:", "syscw:"]))
 }
 
@@ -131,7 +160,12 @@ pub fn reaped_io_calls(own_pid: u32) -> Option<[u64; 2]> {
 
 /// The process that a thread belongs to; a process's own pid gives itself.
 pub fn process_of(tid: u32) -> Option<u32> {
-    Some(numbers_at(&read_small(&format!("/proc/{tid}/status"))?, ["Tgid:", "Tgid:"])?[0] as u32)
+    Some(
+        numbers_at(
+            &read_small(&format!("/proc/{tid}/status"))?,
+            ["Tgid:", "Tgid:"],
+        )?[0] as u32,
+    )
 }
 
 pub fn is_running(pid: u32) -> bool {
@@ -140,7 +174,9 @@ pub fn is_running(pid: u32) -> bool {
 
 fn numbered_entries(folder: &str) -> Vec<u32> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect()
 }
 
 pub fn all_pids() -> Vec<u32> {
@@ -154,25 +190,42 @@ pub fn tids(pid: u32) -> Vec<u32> {
 /// The children of a process's main thread.
 pub fn children(pid: u32) -> Vec<u32> {
     let list = read_small(&format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
-    String::from_utf8_lossy(&list).split_ascii_whitespace().filter_map(|child| child.parse().ok()).collect()
+    String::from_utf8_lossy(&list)
+        .split_ascii_whitespace()
+        .filter_map(|child| child.parse().ok())
+        .collect()
 }
 
 pub fn newest_pid() -> Option<u32> {
-    str::from_utf8(&read_small("/proc/loadavg")?).ok()?.split_ascii_whitespace().last()?.parse().ok()
+    str::from_utf8(&read_small("/proc/loadavg")?)
+        .ok()?
+        .split_ascii_whitespace()
+        .last()?
+        .parse()
+        .ok()
 }
 
 /// A process's distinct cgroup paths, with the one that names it best first.
 pub fn cgroups(pid: u32) -> Vec<String> {
-    read_small(&format!("/proc/{pid}/cgroup")).map(|text| parse_cgroups(&text_from_bytes(&text))).unwrap_or_default()
+    read_small(&format!("/proc/{pid}/cgroup"))
+        .map(|text| parse_cgroups(&text_from_bytes(&text)))
+        .unwrap_or_default()
 }
 
 fn parse_cgroups(text: &str) -> Vec<String> {
-    let mut paths: Vec<(&str, &str)> =
-        text.lines().filter_map(|line| line.split_once(':')?.1.split_once(':')).collect();
+    let mut paths: Vec<(&str, &str)> = text
+        .lines()
+        .filter_map(|line| line.split_once(':')?.1.split_once(':'))
+        .collect();
     // With both versions mounted, a process often sits at the root of all but one hierarchy.
-    let preference =
-        |controllers: &str| ["", "name=systemd", "cpu,cpuacct", "cpu", "memory"].iter().position(|c| *c == controllers);
-    paths.sort_by_key(|(controllers, path)| (*path == "/", preference(controllers).unwrap_or(usize::MAX)));
+    let preference = |controllers: &str| {
+        ["", "name=systemd", "cpu,cpuacct", "cpu", "memory"]
+            .iter()
+            .position(|c| *c == controllers)
+    };
+    paths.sort_by_key(|(controllers, path)| {
+        (*path == "/", preference(controllers).unwrap_or(usize::MAX))
+    });
     let mut distinct: Vec<String> = Vec::new();
     for (_, path) in paths {
         if !distinct.iter().any(|known| known == path) && (path != "/" || distinct.is_empty()) {
@@ -193,13 +246,22 @@ mod tests {
         let fields: Vec<String> = (4..=52).map(|number| number.to_string()).collect();
         let line = [b"7 (a) S 1 \n\xff) R ", fields.join(" ").as_bytes()].concat();
         let stat = Stat::parse(&line).unwrap();
-        assert_eq!((stat.name.as_str(), stat.parent, stat.faults, stat.last_cpu), ("a) S 1 \n\\xff", 4, 22, 39));
+        assert_eq!(
+            (stat.name.as_str(), stat.parent, stat.faults, stat.last_cpu),
+            ("a) S 1 \n\\xff", 4, 22, 39)
+        );
     }
 
     #[test]
     fn cgroup_v1_v2_and_both() {
-        assert_eq!(parse_cgroups("0::/system.slice/a.service\n"), ["/system.slice/a.service"]);
-        assert_eq!(parse_cgroups("4:memory:/m\n3:cpu,cpuacct:/c:d\n2:freezer:/\n"), ["/c:d", "/m"]);
+        assert_eq!(
+            parse_cgroups("0::/system.slice/a.service\n"),
+            ["/system.slice/a.service"]
+        );
+        assert_eq!(
+            parse_cgroups("4:memory:/m\n3:cpu,cpuacct:/c:d\n2:freezer:/\n"),
+            ["/c:d", "/m"]
+        );
         assert_eq!(parse_cgroups("4:memory:/docker/1\n0::/\n"), ["/docker/1"]);
         assert_eq!(parse_cgroups("4:memory:/\n0::/\n"), ["/"]);
     }

@@ -60,7 +60,12 @@ pub struct Probe {
 }
 
 impl Probe {
-    pub fn start(tap: Box<dyn Tap>, source: Source, budget: f64, policy: Policy) -> Result<Self, Problem> {
+    pub fn start(
+        tap: Box<dyn Tap>,
+        source: Source,
+        budget: f64,
+        policy: Policy,
+    ) -> Result<Self, Problem> {
         let mut probe = Self {
             tap,
             source,
@@ -79,7 +84,11 @@ impl Probe {
             spent_attaching_s: 0.0,
         };
         let mut attach_cost = Duration::MAX;
-        for trial in 0..if policy == Policy::DetachOnce { 1 } else { TRIAL_ATTACHES } {
+        for trial in 0..if policy == Policy::DetachOnce {
+            1
+        } else {
+            TRIAL_ATTACHES
+        } {
             if trial > 0 {
                 probe.tap.detach(&mut probe.ledger);
             }
@@ -120,7 +129,8 @@ impl Probe {
     }
 
     pub fn follow_cpus(&mut self, online: &[u32], fault_counters: &[(u32, RawFd)]) {
-        self.tap.follow_cpus(online, fault_counters, &mut self.ledger);
+        self.tap
+            .follow_cpus(online, fault_counters, &mut self.ledger);
         self.activity = self.tap.activity(&mut self.ledger);
     }
 
@@ -128,23 +138,36 @@ impl Probe {
     pub fn step(&mut self) {
         let activity = self.tap.activity(&mut self.ledger);
         self.spent_by_cpu_s.resize(activity.len(), 0.0);
-        let hook_is_windowed = self.hook_shed && self.attached.is_some() && !self.governor.is_unbroken();
+        let hook_is_windowed =
+            self.hook_shed && self.attached.is_some() && !self.governor.is_unbroken();
         let mut dearest = Spending::default();
-        for ((now, then), spent_s) in activity.iter().zip(&self.activity).zip(&mut self.spent_by_cpu_s) {
+        for ((now, then), spent_s) in activity
+            .iter()
+            .zip(&self.activity)
+            .zip(&mut self.spent_by_cpu_s)
+        {
             let calls_s = now.calls.saturating_sub(then.calls) as f64 * self.cost.call_ns / 1e9;
-            let hooks_s = now.hook_work.saturating_sub(then.hook_work) as f64 * self.cost.call_ns / 1e9;
+            let hooks_s =
+                now.hook_work.saturating_sub(then.hook_work) as f64 * self.cost.call_ns / 1e9;
             *spent_s += calls_s + hooks_s;
             if calls_s + hooks_s > dearest.windowed_s + dearest.standing_s {
                 dearest = match hook_is_windowed {
-                    true => Spending { windowed_s: calls_s + hooks_s, standing_s: 0.0 },
-                    false => Spending { windowed_s: calls_s, standing_s: hooks_s },
+                    true => Spending {
+                        windowed_s: calls_s + hooks_s,
+                        standing_s: 0.0,
+                    },
+                    false => Spending {
+                        windowed_s: calls_s,
+                        standing_s: hooks_s,
+                    },
                 };
             }
         }
         self.activity = activity;
         self.governor.step(monotonic_time(), dearest);
-        self.hook_shed |=
-            self.has_hooks() && self.governor.is_short() && self.governor.standing_part_of_budget() > SHED_HOOK_ABOVE;
+        self.hook_shed |= self.has_hooks()
+            && self.governor.is_short()
+            && self.governor.standing_part_of_budget() > SHED_HOOK_ABOVE;
         self.obey_governor();
     }
 
@@ -177,7 +200,9 @@ impl Probe {
         self.attached = Some(now);
         self.windows += 1;
         self.governor.attached_at(now);
-        alone_ns.into_iter().for_each(|alone_ns| self.cost.finish(alone_ns));
+        alone_ns
+            .into_iter()
+            .for_each(|alone_ns| self.cost.finish(alone_ns));
         Ok(())
     }
 
@@ -195,26 +220,45 @@ impl Probe {
         if let Some(since) = &mut self.attached {
             self.watched += now.saturating_sub(std::mem::replace(since, now));
         }
-        self.governor.charge_standing(so_far.overhead_ns as f64 / 1e9);
-        let spent_s = self.spent_by_cpu_s.drain(..).fold(0.0, f64::max) + std::mem::take(&mut self.spent_attaching_s);
-        let (ledger, watched) = (std::mem::take(&mut self.ledger), std::mem::take(&mut self.watched));
+        self.governor
+            .charge_standing(so_far.overhead_ns as f64 / 1e9);
+        let spent_s = self.spent_by_cpu_s.drain(..).fold(0.0, f64::max)
+            + std::mem::take(&mut self.spent_attaching_s);
+        let (ledger, watched) = (
+            std::mem::take(&mut self.ledger),
+            std::mem::take(&mut self.watched),
+        );
         Watch {
             sample: ProbeSample {
                 source: self.source,
-                watched_ns: if self.unbroken { elapsed_ns } else { watched.as_nanos() as u64 },
+                watched_ns: if self.unbroken {
+                    elapsed_ns
+                } else {
+                    watched.as_nanos() as u64
+                },
                 overhead_ns: so_far.overhead_ns + (spent_s * 1e9) as u64,
                 dropped: ledger.dropped,
-                quality: if self.unbroken { Quality::Exact } else { Quality::Sampled },
+                quality: if self.unbroken {
+                    Quality::Exact
+                } else {
+                    Quality::Sampled
+                },
                 event_quality: so_far.event_quality,
                 call_cost_ns: Some(self.cost.call_ns as u32),
                 null_syscall_ns: Some(self.cost.null_syscall_ns as u32),
             },
             ledger,
             unbroken: self.unbroken,
-            one_window: std::mem::take(&mut self.windows) <= 1 && !self.unbroken && !self.began_unbroken,
+            one_window: std::mem::take(&mut self.windows) <= 1
+                && !self.unbroken
+                && !self.began_unbroken,
             call_cost_ns: self.cost.call_ns,
             null_syscall_ns: self.cost.null_syscall_ns,
-            switch_cost: if self.hook_shed && !self.unbroken { SWITCH_HOOK_COST } else { 0.0 },
+            switch_cost: if self.hook_shed && !self.unbroken {
+                SWITCH_HOOK_COST
+            } else {
+                0.0
+            },
         }
     }
 
@@ -225,13 +269,18 @@ impl Probe {
             self.governor.hurry();
         }
         let dearest_share = |probes: fn(&CpuSample) -> f64| {
-            cpus.iter().map(probes).fold(0.0, f64::max) * self.cost.call_ns / elapsed_ns.max(1) as f64
+            cpus.iter().map(probes).fold(0.0, f64::max) * self.cost.call_ns
+                / elapsed_ns.max(1) as f64
         };
         let calls_share = dearest_share(|cpu| cpu.syscalls.unwrap_or(0) as f64);
         let hook_share = dearest_share(|cpu| SWITCH_HOOK_COST * cpu.switches.unwrap_or(0) as f64);
         self.hook_shed &= hook_share >= RESTORE_HOOK_BELOW * self.budget;
-        self.governor.reconsider(calls_share, calls_share + if self.hook_shed { hook_share } else { 0.0 });
+        self.governor.reconsider(
+            calls_share,
+            calls_share + if self.hook_shed { hook_share } else { 0.0 },
+        );
         self.obey_governor();
-        (self.unbroken, self.began_unbroken) = (self.attached.is_some(), self.governor.is_unbroken());
+        (self.unbroken, self.began_unbroken) =
+            (self.attached.is_some(), self.governor.is_unbroken());
     }
 }

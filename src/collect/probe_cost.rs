@@ -25,8 +25,9 @@ pub struct ProbeCost {
 impl ProbeCost {
     /// Call before attaching. If a timing is due, pass its result to `finish` after attaching.
     pub fn begin(&self) -> Option<f64> {
-        (self.timings_ns.len() < EAGER_TIMINGS || self.timed_at.is_none_or(|at| at.elapsed() > RETIME_AFTER))
-            .then(time_null_syscall)
+        (self.timings_ns.len() < EAGER_TIMINGS
+            || self.timed_at.is_none_or(|at| at.elapsed() > RETIME_AFTER))
+        .then(time_null_syscall)
     }
 
     pub fn finish(&mut self, alone_ns: f64) {
@@ -39,10 +40,19 @@ impl ProbeCost {
         self.timings_ns.push_front((alone_ns, probed_ns));
         let timings = || self.timings_ns.iter();
         self.null_syscall_ns = middle_mean(timings().map(|(alone_ns, _)| *alone_ns).collect());
-        let added_ns = middle_mean(timings().map(|(alone_ns, probed_ns)| probed_ns - alone_ns).collect());
+        let added_ns = middle_mean(
+            timings()
+                .map(|(alone_ns, probed_ns)| probed_ns - alone_ns)
+                .collect(),
+        );
         // A pair can be spoilt by a slow moment before attaching; the best of each side seldom is.
-        let best_ns = timings().fold((f64::MAX, f64::MAX), |best, timing| (best.0.min(timing.0), best.1.min(timing.1)));
-        self.call_ns = added_ns.max(best_ns.1 - best_ns.0).max(0.05 * self.null_syscall_ns).max(LEAST_COST_NS);
+        let best_ns = timings().fold((f64::MAX, f64::MAX), |best, timing| {
+            (best.0.min(timing.0), best.1.min(timing.1))
+        });
+        self.call_ns = added_ns
+            .max(best_ns.1 - best_ns.0)
+            .max(0.05 * self.null_syscall_ns)
+            .max(LEAST_COST_NS);
     }
 }
 
@@ -63,7 +73,9 @@ fn time_null_syscall() -> f64 {
     batch_ns(8);
     // Whole sampling periods, so that with the perf source each batch pays for its samples.
     let periods = if batch_ns(8) > 2000.0 { 1 } else { 2 };
-    (0..4).map(|_| batch_ns(periods * SAMPLE_PERIOD as u32)).fold(f64::MAX, f64::min)
+    (0..4)
+        .map(|_| batch_ns(periods * SAMPLE_PERIOD as u32))
+        .fold(f64::MAX, f64::min)
 }
 
 #[cfg(test)]

@@ -44,7 +44,10 @@ pub struct PerfTap {
 impl PerfTap {
     pub fn open(online: &[u32]) -> Result<Self, Problem> {
         Ok(Self {
-            event: Event { kind: TRACEPOINT, config: tracepoint_id()? },
+            event: Event {
+                kind: TRACEPOINT,
+                config: tracepoint_id()?,
+            },
             cpus: BTreeMap::new(),
             online: online.to_vec(),
         })
@@ -58,21 +61,37 @@ impl PerfTap {
             .sample(SampleFlag::TID | SampleFlag::RAW)
             .comm(true)
             .task(true);
-        builder.wakeup_watermark(RING_BYTES - 1).build()?.sampled(RING_BYTES)
+        builder
+            .wakeup_watermark(RING_BYTES - 1)
+            .build()?
+            .sampled(RING_BYTES)
     }
 }
 
 fn tracepoint_id() -> Result<u64, Problem> {
-    let mounts = Process::myself().and_then(|me| me.mountinfo()).map(|mounts| mounts.0).unwrap_or_default();
-    let folders = mounts.iter().filter_map(|mount| match mount.fs_type.as_str() {
-        "tracefs" => Some(mount.mount_point.clone()),
-        "debugfs" => Some(mount.mount_point.join("tracing")),
-        _ => None,
-    });
-    let mut problem = Problem::new("tracefs is not mounted", "run: mount -t tracefs nodev /sys/kernel/tracing");
+    let mounts = Process::myself()
+        .and_then(|me| me.mountinfo())
+        .map(|mounts| mounts.0)
+        .unwrap_or_default();
+    let folders = mounts
+        .iter()
+        .filter_map(|mount| match mount.fs_type.as_str() {
+            "tracefs" => Some(mount.mount_point.clone()),
+            "debugfs" => Some(mount.mount_point.join("tracing")),
+            _ => None,
+        });
+    let mut problem = Problem::new(
+        "tracefs is not mounted",
+        "run: mount -t tracefs nodev /sys/kernel/tracing",
+    );
     for folder in folders.collect::<Vec<PathBuf>>() {
         problem = match std::fs::read_to_string(folder.join("events/raw_syscalls/sys_enter/id")) {
-            Ok(id) => return id.trim().parse().map_err(|_| Problem::incurable("the tracepoint's id is not a number")),
+            Ok(id) => {
+                return id
+                    .trim()
+                    .parse()
+                    .map_err(|_| Problem::incurable("the tracepoint's id is not a number"));
+            }
             Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
                 denial::explain(Facility::PerfTracepoint, &error)
             }
@@ -95,14 +114,18 @@ impl CpuTap {
             match record.parse_record() {
                 Ok(Record::Sample(sample)) => {
                     // The syscall's number follows the 8 bytes that every tracepoint starts with.
-                    let number = sample.raw().and_then(|raw| raw.get(8..12)?.try_into().ok()).map(i32::from_le_bytes);
+                    let number = sample
+                        .raw()
+                        .and_then(|raw| raw.get(8..12)?.try_into().ok())
+                        .map(i32::from_le_bytes);
                     if let Some(key) = sample.pid().zip(number) {
                         *self.samples.entry(key).or_default() += 1;
                     }
                 }
                 Ok(Record::Comm(comm)) if comm.pid == comm.tid && comm.pid != 0 => {
                     let tally = ledger.process(comm.pid);
-                    (tally.name, tally.named_ns, tally.execed) = (Some(text_from_bytes(&comm.comm)), 1, true);
+                    (tally.name, tally.named_ns, tally.execed) =
+                        (Some(text_from_bytes(&comm.comm)), 1, true);
                 }
                 Ok(Record::Fork(fork)) if fork.pid == fork.tid && fork.pid != 0 => {
                     ledger.process(fork.pid).parent = Some(fork.ppid)
@@ -119,18 +142,33 @@ impl CpuTap {
     /// Shares the CPU's exact count out among its samples.
     fn enter(&mut self, cpu: u32, ledger: &mut Ledger) {
         let all_calls = self.closed_calls + self.open_calls;
-        let mut calls_left = all_calls - std::mem::replace(&mut self.entered_calls, all_calls).min(all_calls);
+        let mut calls_left =
+            all_calls - std::mem::replace(&mut self.entered_calls, all_calls).min(all_calls);
         let mut samples_left: u64 = self.samples.values().sum();
         for ((pid, number), samples) in std::mem::take(&mut self.samples) {
-            let calls = (u128::from(calls_left) * u128::from(samples) / u128::from(samples_left)) as u64;
+            let calls =
+                (u128::from(calls_left) * u128::from(samples) / u128::from(samples_left)) as u64;
             (calls_left, samples_left) = (calls_left - calls, samples_left - samples);
             let counts = &mut ledger.process(pid).on_cpu(cpu).syscalls;
-            counts.push(SyscallCount { id: SyscallId { abi: NATIVE_ABI, number }, calls });
+            counts.push(SyscallCount {
+                id: SyscallId {
+                    abi: NATIVE_ABI,
+                    number,
+                },
+                calls,
+            });
             combine_calls(counts);
         }
         if calls_left > 0 {
-            let unsampled = SyscallCount { id: SyscallId::UNKNOWN, calls: calls_left };
-            ledger.process(Ledger::UNATTRIBUTED).on_cpu(cpu).syscalls.push(unsampled);
+            let unsampled = SyscallCount {
+                id: SyscallId::UNKNOWN,
+                calls: calls_left,
+            };
+            ledger
+                .process(Ledger::UNATTRIBUTED)
+                .on_cpu(cpu)
+                .syscalls
+                .push(unsampled);
         }
     }
 }
@@ -139,10 +177,15 @@ impl Tap for PerfTap {
     fn attach(&mut self) -> Result<(), Problem> {
         let opened = self.online.iter().map(|&cpu| (cpu, self.open_ring(cpu)));
         // A CPU can go offline at any moment.
-        let present =
-            opened.filter(|(_, ring)| !ring.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::ENODEV)));
+        let present = opened.filter(|(_, ring)| {
+            !ring
+                .as_ref()
+                .is_err_and(|error| error.raw_os_error() == Some(libc::ENODEV))
+        });
         let rings: io::Result<Vec<_>> = present.map(|(cpu, ring)| Ok((cpu, ring?))).collect();
-        for (cpu, mut ring) in rings.map_err(|error| denial::explain(Facility::PerfTracepoint, &error))? {
+        for (cpu, mut ring) in
+            rings.map_err(|error| denial::explain(Facility::PerfTracepoint, &error))?
+        {
             let _ = ring.enable();
             self.cpus.entry(cpu).or_default().ring = Some(ring);
         }
@@ -150,7 +193,10 @@ impl Tap for PerfTap {
     }
 
     fn detach(&mut self, ledger: &mut Ledger) {
-        self.cpus.values_mut().filter_map(|tap| tap.ring.as_mut()).for_each(|ring| drop(ring.disable()));
+        self.cpus
+            .values_mut()
+            .filter_map(|tap| tap.ring.as_mut())
+            .for_each(|ring| drop(ring.disable()));
         self.cpus.values_mut().for_each(|tap| tap.read(ledger));
         // A disabled event still slows every syscall; only closing it takes the tracepoint away.
         for tap in self.cpus.values_mut() {
@@ -162,7 +208,10 @@ impl Tap for PerfTap {
     fn activity(&mut self, ledger: &mut Ledger) -> Vec<Activity> {
         let activity = |tap: &mut CpuTap| {
             tap.read(ledger);
-            Activity { calls: tap.closed_calls + tap.open_calls, hook_work: 0 }
+            Activity {
+                calls: tap.closed_calls + tap.open_calls,
+                hook_work: 0,
+            }
         };
         self.cpus.values_mut().map(activity).collect()
     }

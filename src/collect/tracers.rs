@@ -7,8 +7,16 @@ use super::pid_files::{self, Stat};
 
 const SOCKET_PREFIX: &str = "kptitop-probe-";
 /// Those that slow every process; strace slows only its own targets.
-const KNOWN_TRACERS: [&str; 8] =
-    ["syscount", "syscount-bpfcc", "bpftrace", "sysdig", "falco", "tracee", "tetragon", "trace-cmd"];
+const KNOWN_TRACERS: [&str; 8] = [
+    "syscount",
+    "syscount-bpfcc",
+    "bpftrace",
+    "sysdig",
+    "falco",
+    "tracee",
+    "tetragon",
+    "trace-cmd",
+];
 
 /// A name that any user can see in /proc/net/unix while this process has a probe. It is an abstract
 /// socket that is never read, so it ends with the process and leaves no file.
@@ -17,7 +25,8 @@ pub struct Announcement {
 }
 
 pub fn announce() -> Option<Announcement> {
-    let name = SocketAddr::from_abstract_name(format!("{SOCKET_PREFIX}{}", std::process::id())).ok()?;
+    let name =
+        SocketAddr::from_abstract_name(format!("{SOCKET_PREFIX}{}", std::process::id())).ok()?;
     let socket = UnixDatagram::bind_addr(&name).ok()?;
     socket.shutdown(std::net::Shutdown::Both).ok();
     Some(Announcement { _socket: socket })
@@ -25,17 +34,28 @@ pub fn announce() -> Option<Announcement> {
 
 /// Each as `name (pid N)`.
 pub fn find() -> Vec<String> {
-    let sockets = String::from_utf8_lossy(&std::fs::read("/proc/net/unix").unwrap_or_default()).into_owned();
-    let announced = sockets.lines().filter_map(|line| line.split_once(SOCKET_PREFIX)?.1.trim().parse::<u32>().ok());
-    let mut found: Vec<String> = announced.map(|pid| format!("kptitop (pid {pid})")).collect();
-    let traces_us =
-        std::fs::read_to_string("/proc/self/status").is_ok_and(|status| !status.contains("TracerPid:\t0\n"));
+    let sockets =
+        String::from_utf8_lossy(&std::fs::read("/proc/net/unix").unwrap_or_default()).into_owned();
+    let announced = sockets
+        .lines()
+        .filter_map(|line| line.split_once(SOCKET_PREFIX)?.1.trim().parse::<u32>().ok());
+    let mut found: Vec<String> = announced
+        .map(|pid| format!("kptitop (pid {pid})"))
+        .collect();
+    let traces_us = std::fs::read_to_string("/proc/self/status")
+        .is_ok_and(|status| !status.contains("TracerPid:\t0\n"));
     found.extend(traces_us.then(|| "a debugger or strace on kptitop itself".to_owned()));
     for pid in pid_files::all_pids() {
-        let Some(stat) = Stat::of_process(pid).filter(|stat| !stat.kernel_thread && !stat.is_zombie) else { continue };
+        let Some(stat) =
+            Stat::of_process(pid).filter(|stat| !stat.kernel_thread && !stat.is_zombie)
+        else {
+            continue;
+        };
         let is_perf_on_syscalls = stat.name.starts_with("perf") && {
-            let words = String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default())
-                .into_owned();
+            let words = String::from_utf8_lossy(
+                &std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default(),
+            )
+            .into_owned();
             words.contains("syscalls:") || words.contains("\0trace\0")
         };
         if is_perf_on_syscalls
@@ -50,12 +70,19 @@ pub fn find() -> Vec<String> {
 
 /// Root can see a BPF program on a syscall tracepoint, whatever its owner is called.
 fn holds_syscall_link(pid: u32) -> bool {
-    let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().take(256);
-    descriptors.filter(|fd| std::fs::read_link(fd.path()).is_ok_and(|to| to.to_string_lossy().contains("bpf"))).any(
-        |fd| {
+    let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd"))
+        .into_iter()
+        .flatten()
+        .flatten()
+        .take(256);
+    descriptors
+        .filter(|fd| {
+            std::fs::read_link(fd.path()).is_ok_and(|to| to.to_string_lossy().contains("bpf"))
+        })
+        .any(|fd| {
             let info =
-                std::fs::read_to_string(format!("/proc/{pid}/fdinfo/{}", fd.file_name().display())).unwrap_or_default();
+                std::fs::read_to_string(format!("/proc/{pid}/fdinfo/{}", fd.file_name().display()))
+                    .unwrap_or_default();
             info.contains("sys_enter") || info.contains("sys_exit")
-        },
-    )
+        })
 }

@@ -18,7 +18,9 @@ pub fn measure(pid: u32, time: Duration) -> Result<WorkingSet> {
                 "even root may not read pid {pid}'s memory map here; it takes CAP_SYS_PTRACE, and a security module may refuse it"
             )
         }
-        io::ErrorKind::PermissionDenied => anyhow!("pid {pid} belongs to another user; run with sudo"),
+        io::ErrorKind::PermissionDenied => {
+            anyhow!("pid {pid} belongs to another user; run with sudo")
+        }
         _ if !super::pid_files::is_running(pid) => anyhow!("pid {pid} is not running"),
         _ => anyhow!("can't measure pid {pid}: {error}"),
     };
@@ -28,7 +30,10 @@ pub fn measure(pid: u32, time: Duration) -> Result<WorkingSet> {
     let open_smaps = || fs::File::open(format!("/proc/{pid}/smaps")).map_err(explain);
     // A process that can't be measured must not be disturbed.
     open_smaps()?;
-    let mut clear_refs = fs::OpenOptions::new().write(true).open(format!("/proc/{pid}/clear_refs")).map_err(explain)?;
+    let mut clear_refs = fs::OpenOptions::new()
+        .write(true)
+        .open(format!("/proc/{pid}/clear_refs"))
+        .map_err(explain)?;
     clear_refs.write_all(b"1").map_err(explain)?;
     std::thread::sleep(time);
     let measured = parse_smaps(BufReader::new(open_smaps()?), None).map_err(explain)?;
@@ -40,7 +45,10 @@ pub fn measure(pid: u32, time: Duration) -> Result<WorkingSet> {
 
 /// The resident and huge bytes of this process's mapping at `address`.
 pub fn of_own_mapping(address: usize) -> io::Result<WorkingSet> {
-    parse_smaps(BufReader::new(fs::File::open("/proc/self/smaps")?), Some(address))
+    parse_smaps(
+        BufReader::new(fs::File::open("/proc/self/smaps")?),
+        Some(address),
+    )
 }
 
 fn parse_smaps(smaps: impl BufRead, only_at: Option<usize>) -> io::Result<WorkingSet> {
@@ -50,13 +58,21 @@ fn parse_smaps(smaps: impl BufRead, only_at: Option<usize>) -> io::Result<Workin
         let line = line?;
         let line = String::from_utf8_lossy(&line);
         let mut words = line.split_ascii_whitespace();
-        let (Some(key), Some(value)) = (words.next(), words.next()) else { continue };
+        let (Some(key), Some(value)) = (words.next(), words.next()) else {
+            continue;
+        };
         if let Some((start, end)) = key.split_once('-') {
             let address = |hex| usize::from_str_radix(hex, 16).unwrap_or(0);
             is_text = value.contains('x');
-            is_wanted = only_at.is_none_or(|wanted| (address(start)..address(end)).contains(&wanted));
+            is_wanted =
+                only_at.is_none_or(|wanted| (address(start)..address(end)).contains(&wanted));
         }
-        let Some(bytes) = value.parse::<u64>().ok().filter(|_| is_wanted).map(|kib| kib.saturating_mul(1024)) else {
+        let Some(bytes) = value
+            .parse::<u64>()
+            .ok()
+            .filter(|_| is_wanted)
+            .map(|kib| kib.saturating_mul(1024))
+        else {
             continue;
         };
         let (resident, huge) = if is_text {
@@ -72,7 +88,8 @@ fn parse_smaps(smaps: impl BufRead, only_at: Option<usize>) -> io::Result<Workin
             "Private_Hugetlb:" | "Shared_Hugetlb:" => vec![resident, huge],
             _ => continue,
         };
-        sums.into_iter().for_each(|sum| *sum = sum.saturating_add(bytes));
+        sums.into_iter()
+            .for_each(|sum| *sum = sum.saturating_add(bytes));
     }
     Ok(set)
 }
@@ -87,7 +104,11 @@ mod tests {
                       4000-9000 rw-p 0 0:0 0\nRss: 4096 kB\nReferenced: 2048 kB\nAnonHugePages: 2048 kB\nVmFlags: rd wr\n";
         let set = parse_smaps(&smaps[..], None).unwrap();
         assert_eq!(
-            (set.referenced_bytes, set.data_huge_pct(), set.text_huge_pct()),
+            (
+                set.referenced_bytes,
+                set.data_huge_pct(),
+                set.text_huge_pct()
+            ),
             (2052 << 10, Some(50.0), Some(0.0))
         );
         assert_eq!(parse_smaps(&smaps[..], Some(0x1800)).unwrap().data_bytes, 0);

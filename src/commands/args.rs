@@ -123,7 +123,11 @@ fn interval(text: &str) -> Result<Duration, String> {
 }
 
 fn top(text: &str) -> Result<usize, String> {
-    if text.trim() == "0" { Ok(0) } else { parse::whole_count(text).map(|count| count as usize) }
+    if text.trim() == "0" {
+        Ok(0)
+    } else {
+        parse::whole_count(text).map(|count| count as usize)
+    }
 }
 
 #[derive(Args, Default)]
@@ -329,7 +333,12 @@ pub struct Serve {
 }
 
 fn address(text: &str) -> Result<SocketAddr, String> {
-    let port = text.trim_start_matches("localhost").trim_start_matches(':').parse::<u16>();
+    let port = text
+        .trim_start_matches("localhost")
+        .trim_start_matches(':')
+        .parse::<u16>();
     let on_loopback = port.map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
-    on_loopback.or_else(|_| text.parse()).map_err(|_| "write it like 127.0.0.1:9784, 0.0.0.0:9784 or [::1]:9784".into())
+    on_loopback
+        .or_else(|_| text.parse())
+        .map_err(|_| "write it like 127.0.0.1:9784, 0.0.0.0:9784 or [::1]:9784".into())
 }

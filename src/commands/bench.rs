@@ -23,22 +23,43 @@ pub fn run(args: &Bench) -> Result<()> {
         };
         return bench::run(&host, args.quick, args.cpus.as_deref(), tell).map(drop);
     }
-    let baseline = args.baseline.as_deref().map(|path| read_baseline(path, &host)).transpose()?;
-    let destination = args.output.as_deref().map_or_else(store::Destination::default_one, store::Destination::at)?;
+    let baseline = args
+        .baseline
+        .as_deref()
+        .map(|path| read_baseline(path, &host))
+        .transpose()?;
+    let destination = args
+        .output
+        .as_deref()
+        .map_or_else(store::Destination::default_one, store::Destination::at)?;
     let mut profile = bench::run(&host, args.quick, args.cpus.as_deref(), show_progress)?;
     if let Some(baseline) = baseline {
-        profile.doubts.extend(baseline.doubts.iter().map(|doubt| format!("in the baseline, {doubt}")));
+        profile.doubts.extend(
+            baseline
+                .doubts
+                .iter()
+                .map(|doubt| format!("in the baseline, {doubt}")),
+        );
         profile.baseline = Some(Box::new(baseline));
     }
     // Saved before printing, so that a closed pipe does not lose the run.
     let is_saved = profile.doubts.is_empty() || args.output.is_some();
-    let written = if is_saved { destination.write(&profile) } else { Ok(()) };
+    let written = if is_saved {
+        destination.write(&profile)
+    } else {
+        Ok(())
+    };
     let printed = print(&calibration::text(&profile, plot::terminal_has_unicode()));
-    profile.doubts.iter().for_each(|doubt| note(&format!("this run is doubtful: {doubt}")));
+    profile
+        .doubts
+        .iter()
+        .for_each(|doubt| note(&format!("this run is doubtful: {doubt}")));
     written?;
     note(&match is_saved {
         true => format!("saved the profile to {}", destination.path.display()),
-        false => "not saved as the default; run again on a quiet host, or keep it with -o FILE".into(),
+        false => {
+            "not saved as the default; run again on a quiet host, or keep it with -o FILE".into()
+        }
     });
     printed
 }

@@ -21,7 +21,8 @@ const GLANCE: Duration = Duration::from_millis(500);
 
 pub fn run(args: &Check) -> Result<()> {
     if let Some(folder) = &args.root {
-        std::fs::read_dir(folder).with_context(|| format!("can't read the folder {}", folder.display()))?;
+        std::fs::read_dir(folder)
+            .with_context(|| format!("can't read the folder {}", folder.display()))?;
     }
     let root = args.root.as_deref().map_or_else(Root::live, Root::at);
     let host = host::read(&root);
@@ -29,10 +30,18 @@ pub fn run(args: &Check) -> Result<()> {
         None if !root.is_live() => Choice::none("a captured host"),
         wanted => choose_profile(wanted, &host)?,
     };
-    let sources = if root.is_live() { survey(&host) } else { Vec::new() };
-    let collector = root.is_live().then(|| Collector::open(&host, &Settings::default()).ok()).flatten();
+    let sources = if root.is_live() {
+        survey(&host)
+    } else {
+        Vec::new()
+    };
+    let collector = root
+        .is_live()
+        .then(|| Collector::open(&host, &Settings::default()).ok())
+        .flatten();
     let model = CostModel::new(&host, profile.profile.as_ref());
-    let report = collector.map(|mut collector| Report::new(&host, &model, &collector.sample_after(GLANCE)));
+    let report =
+        collector.map(|mut collector| Report::new(&host, &model, &collector.sample_after(GLANCE)));
     let advice = advise(&host, report.as_ref(), &[]);
     let findings = Findings {
         host: &host,
@@ -41,5 +50,9 @@ pub fn run(args: &Check) -> Result<()> {
         sources: &sources,
         advice: &advice,
     };
-    print(&if args.format == TextOrJson::Json { json::line(&findings.json()) } else { findings.text() })
+    print(&if args.format == TextOrJson::Json {
+        json::line(&findings.json())
+    } else {
+        findings.text()
+    })
 }

@@ -12,7 +12,10 @@ use crate::model::diff::{Diff, Summarizer, Summary};
 use crate::output::{diff, json};
 
 pub fn run(args: &args::Diff) -> Result<()> {
-    let (before, after) = (summarize(&args.before, args)?, summarize(&args.after, args)?);
+    let (before, after) = (
+        summarize(&args.before, args)?,
+        summarize(&args.after, args)?,
+    );
     let (a, b) = (&before.report.scope, &after.report.scope);
     ensure!(
         a.cpus == b.cpus && a.processes.is_some() == b.processes.is_some(),
@@ -33,7 +36,12 @@ fn summarize(path: &Path, args: &args::Diff) -> Result<Summary> {
         Some(wanted) => {
             let profile = store::read(wanted)?;
             let mismatch = profile.mismatch(&header.host);
-            mismatch.iter().for_each(|why| note(&format!("the profile is not used for {}: {why}", path.display())));
+            mismatch.iter().for_each(|why| {
+                note(&format!(
+                    "the profile is not used for {}: {why}",
+                    path.display()
+                ))
+            });
             mismatch.is_none().then_some(profile).or(header.profile)
         }
         None => header.profile,
@@ -45,6 +53,10 @@ fn summarize(path: &Path, args: &args::Diff) -> Result<Summary> {
         summarizer.add(sample);
         Ok(())
     })?;
-    ensure!(recording.len() > 0, "{} has nothing to compare", path.display());
+    ensure!(
+        recording.len() > 0,
+        "{} has nothing to compare",
+        path.display()
+    );
     Ok(summarizer.finish(&header.host, profile.as_ref()))
 }

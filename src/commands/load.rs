@@ -23,19 +23,33 @@ pub fn run(args: &args::Load) -> Result<()> {
     let is_text = args.format == TextOrJson::Text;
     if is_text {
         if args.huge && !load.huge_pages_granted {
-            note("the kernel granted no huge pages; see /sys/kernel/mm/transparent_hugepage/enabled");
+            note(
+                "the kernel granted no huge pages; see /sys/kernel/mm/transparent_hugepage/enabled",
+            );
         }
         print(" CPU  SYSC/s  READS/s\n")?;
     }
     let (end, mut warned) = (Instant::now() + args.duration, false);
-    while let Some(left) = end.checked_duration_since(Instant::now()).filter(|left| !left.is_zero()) {
+    while let Some(left) = end
+        .checked_duration_since(Instant::now())
+        .filter(|left| !left.is_zero())
+    {
         let reading = load.run_for(left.min(args.interval))?;
-        let is_behind = reading.syscalls_per_s < 0.9 * point.syscalls_per_s && left >= args.interval;
+        let is_behind =
+            reading.syscalls_per_s < 0.9 * point.syscalls_per_s && left >= args.interval;
         if is_text && is_behind && !std::mem::replace(&mut warned, true) {
-            note(&format!("this host can't hold {} of these calls a second", count(point.syscalls_per_s)));
+            note(&format!(
+                "this host can't hold {} of these calls a second",
+                count(point.syscalls_per_s)
+            ));
         }
         print(&match is_text {
-            true => format!("{:4}{:>8}{:>9}\n", reading.cpu, count(reading.syscalls_per_s), count(reading.reads_per_s)),
+            true => format!(
+                "{:4}{:>8}{:>9}\n",
+                reading.cpu,
+                count(reading.syscalls_per_s),
+                count(reading.reads_per_s)
+            ),
             false => serde_json::to_string(&reading)? + "\n",
         })?;
     }

@@ -26,22 +26,37 @@ pub fn man_page() -> Result<()> {
     main.render_description_section(&mut page)?;
     main.render_options_section(&mut page)?;
     for subcommand in cli.get_subcommands() {
-        let about = subcommand.get_about().map(ToString::to_string).unwrap_or_default();
+        let about = subcommand
+            .get_about()
+            .map(ToString::to_string)
+            .unwrap_or_default();
         let title = format!("KPTITOP {}", subcommand.get_name().to_uppercase());
-        Roff::new().control("SH", [title.as_str()]).text([roman(about + ".")]).to_writer(&mut page)?;
+        Roff::new()
+            .control("SH", [title.as_str()])
+            .text([roman(about + ".")])
+            .to_writer(&mut page)?;
         let (mut sections, man) = (Vec::new(), Man::new(subcommand.clone()));
         man.render_synopsis_section(&mut sections)?;
         man.render_options_section(&mut sections)?;
         page.extend(
-            String::from_utf8_lossy(&sections).replace(".SH SYNOPSIS", ".PP").replace(".SH OPTIONS\n", "").bytes(),
+            String::from_utf8_lossy(&sections)
+                .replace(".SH SYNOPSIS", ".PP")
+                .replace(".SH OPTIONS\n", "")
+                .bytes(),
         );
     }
     let mut rest = Roff::new();
     rest.control("SH", ["COLUMNS"]);
     for column in columns::all() {
-        rest.control("TP", []).text([bold(column.title)]).text([roman(column.help)]);
+        rest.control("TP", [])
+            .text([bold(column.title)])
+            .text([roman(column.help)]);
     }
-    rest.control("SH", ["NOTES"]).text([roman(cli.get_after_help().map(ToString::to_string).unwrap_or_default())]);
+    rest.control("SH", ["NOTES"]).text([roman(
+        cli.get_after_help()
+            .map(ToString::to_string)
+            .unwrap_or_default(),
+    )]);
     rest.to_writer(&mut page)?;
     print(&String::from_utf8_lossy(&page))
 }

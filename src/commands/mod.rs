@@ -35,17 +35,32 @@ pub fn run() -> ExitCode {
     crate::sys::memory::return_large_buffers();
     let outcome = match Cli::try_parse_from(subcommand_first(std::env::args_os().collect())) {
         Ok(cli) => dispatch(cli),
-        Err(error) if matches!(error.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) => {
-            error.print().map(|()| ExitCode::SUCCESS).map_err(Into::into)
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::DisplayHelp | ErrorKind::DisplayVersion
+            ) =>
+        {
+            error
+                .print()
+                .map(|()| ExitCode::SUCCESS)
+                .map_err(Into::into)
         }
         Err(error) => Err(BadUsage(one_line(&error)).into()),
     };
     outcome.unwrap_or_else(|error| {
-        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        if error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+        {
             return ExitCode::SUCCESS;
         }
         note(&format!("{error:#}"));
-        ExitCode::from(if error.is::<BadUsage>() { BAD_USAGE } else { FAILURE })
+        ExitCode::from(if error.is::<BadUsage>() {
+            BAD_USAGE
+        } else {
+            FAILURE
+        })
     })
 }
 
@@ -54,14 +69,20 @@ fn subcommand_first(mut words: Vec<OsString>) -> Vec<OsString> {
     let cli = Cli::command();
     let takes_value = |word: &OsString| {
         let is_named = |arg: &&clap::Arg| {
-            arg.get_long().is_some_and(|long| *word == *format!("--{long}"))
-                || arg.get_short().is_some_and(|short| *word == *format!("-{short}"))
+            arg.get_long()
+                .is_some_and(|long| *word == *format!("--{long}"))
+                || arg
+                    .get_short()
+                    .is_some_and(|short| *word == *format!("-{short}"))
         };
-        cli.get_arguments().find(is_named).is_some_and(|arg| arg.get_action().takes_values())
+        cli.get_arguments()
+            .find(is_named)
+            .is_some_and(|arg| arg.get_action().takes_values())
     };
-    if let Some(at) = (1..words.len())
-        .find(|&at| cli.find_subcommand(&words[at]).is_some() && !takes_value(&words[at - 1]) || words[at] == "help")
-    {
+    if let Some(at) = (1..words.len()).find(|&at| {
+        cli.find_subcommand(&words[at]).is_some() && !takes_value(&words[at - 1])
+            || words[at] == "help"
+    }) {
         words[1..=at].rotate_right(1);
     }
     words
@@ -74,8 +95,11 @@ fn one_line(error: &clap::Error) -> String {
         .trim_start_matches("error: ")
         .split("\n\n")
         .map(|paragraph| paragraph.split_whitespace().collect::<Vec<_>>().join(" "));
-    let is_useful =
-        |paragraph: &String| !["Usage:", "For more", "tip: to pass"].iter().any(|start| paragraph.starts_with(start));
+    let is_useful = |paragraph: &String| {
+        !["Usage:", "For more", "tip: to pass"]
+            .iter()
+            .any(|start| paragraph.starts_with(start))
+    };
     paragraphs.filter(is_useful).collect::<Vec<_>>().join("; ")
 }
 
@@ -83,7 +107,11 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
     crate::sys::process::survive_file_size_limit();
     match cli.command {
         None if has_screen() => {
-            let Setup { host, profile, settings } = Setup::new(&cli.live)?;
+            let Setup {
+                host,
+                profile,
+                settings,
+            } = Setup::new(&cli.live)?;
             on_event_loop(crate::tui::live(host, profile, settings))
         }
         None => on_event_loop(stat::run(Stat {
@@ -117,5 +145,8 @@ fn has_screen() -> bool {
 fn on_event_loop<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     // tokio's first runtime panics if it can't get descriptors for its signal pipe.
     crate::collect::ensure_spare_descriptors()?;
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(work)
 }

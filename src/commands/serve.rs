@@ -25,10 +25,18 @@ const LONGEST_REQUEST_BYTES: usize = 8192;
 
 pub async fn run(args: Serve) -> Result<()> {
     let setup = Setup::new(&args.live)?;
-    let listener = TcpListener::bind(args.listen).await.with_context(|| format!("can't listen on {}", args.listen))?;
+    let listener = TcpListener::bind(args.listen)
+        .await
+        .with_context(|| format!("can't listen on {}", args.listen))?;
     let mut sampler = setup.start()?;
-    note(&format!("serving http://{}/metrics", listener.local_addr()?));
-    let (model, mut metrics) = (CostModel::new(&setup.host, setup.profile.profile.as_ref()), Metrics::default());
+    note(&format!(
+        "serving http://{}/metrics",
+        listener.local_addr()?
+    ));
+    let (model, mut metrics) = (
+        CostModel::new(&setup.host, setup.profile.profile.as_ref()),
+        Metrics::default(),
+    );
     let (publish, page) = watch::channel::<Arc<str>>(prometheus::host_page(&setup.host).into());
     tokio::spawn(accept(listener, page));
     let mut is_first = true;
@@ -51,9 +59,10 @@ async fn accept(listener: TcpListener, page: watch::Receiver<Arc<str>>) {
             clients.pop_front().inspect(JoinHandle::abort);
         }
         match accepted {
-            Ok((stream, _)) => {
-                clients.push_back(tokio::spawn(tokio::time::timeout(CLIENT_TIME, answer(stream, page.clone()))))
-            }
+            Ok((stream, _)) => clients.push_back(tokio::spawn(tokio::time::timeout(
+                CLIENT_TIME,
+                answer(stream, page.clone()),
+            ))),
             // Most likely out of descriptors; dropping a client has freed one.
             Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
         }
@@ -69,20 +78,40 @@ async fn answer(mut stream: TcpStream, page: watch::Receiver<Arc<str>>) -> std::
         let mut headers = [httparse::EMPTY_HEADER; 64];
         let mut request = httparse::Request::new(&mut headers);
         let parsed = request.parse(&received);
-        let (path, with_body) = (request.path.and_then(|path| path.split('?').next()), request.method != Some("HEAD"));
+        let (path, with_body) = (
+            request.path.and_then(|path| path.split('?').next()),
+            request.method != Some("HEAD"),
+        );
         break match (parsed, request.method, path) {
-            (Ok(httparse::Status::Partial), ..) if received.len() < LONGEST_REQUEST_BYTES => continue,
-            (Ok(httparse::Status::Partial) | Err(_), ..) => ("400 Bad Request", "Bad request.\n".into(), true),
-            (_, Some("GET" | "HEAD"), Some("/metrics")) => ("200 OK", page.borrow().clone(), with_body),
-            (_, Some("GET" | "HEAD"), Some("/")) => {
-                ("200 OK", "kptitop's metrics are at /metrics.\n".into(), with_body)
+            (Ok(httparse::Status::Partial), ..) if received.len() < LONGEST_REQUEST_BYTES => {
+                continue;
             }
-            (_, Some("GET" | "HEAD"), _) => ("404 Not Found", "Not found; try /metrics.\n".into(), with_body),
+            (Ok(httparse::Status::Partial) | Err(_), ..) => {
+                ("400 Bad Request", "Bad request.\n".into(), true)
+            }
+            (_, Some("GET" | "HEAD"), Some("/metrics")) => {
+                ("200 OK", page.borrow().clone(), with_body)
+            }
+            (_, Some("GET" | "HEAD"), Some("/")) => (
+                "200 OK",
+                "kptitop's metrics are at /metrics.\n".into(),
+                with_body,
+            ),
+            (_, Some("GET" | "HEAD"), _) => (
+                "404 Not Found",
+                "Not found; try /metrics.\n".into(),
+                with_body,
+            ),
             _ => ("405 Method Not Allowed", "Use GET.\n".into(), true),
         };
     };
     let kind = "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nAllow: GET, HEAD\r\nConnection: close";
-    let head = format!("HTTP/1.1 {status}\r\n{kind}\r\nContent-Length: {}\r\n\r\n", body.len());
-    stream.write_all((head + if with_body { &body } else { "" }).as_bytes()).await?;
+    let head = format!(
+        "HTTP/1.1 {status}\r\n{kind}\r\nContent-Length: {}\r\n\r\n",
+        body.len()
+    );
+    stream
+        .write_all((head + if with_body { &body } else { "" }).as_bytes())
+        .await?;
     stream.shutdown().await
 }

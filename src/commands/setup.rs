@@ -39,7 +39,11 @@ impl Setup {
     pub fn new(args: &Live) -> Result<Self> {
         let host = host::read(&Root::live());
         let mut selection = args.only.selection(&host)?;
-        selection.pids.iter().flatten().try_for_each(|pid| check_pid(*pid))?;
+        selection
+            .pids
+            .iter()
+            .flatten()
+            .try_for_each(|pid| check_pid(*pid))?;
         selection.cgroup = selection.cgroup.as_deref().map(find_cgroup).transpose()?;
         let settings = Settings {
             interval: args.interval.unwrap_or(Settings::default().interval),
@@ -54,13 +58,21 @@ impl Setup {
             cycle_quiet_cpus: args.cycle,
             selection,
         };
-        Ok(Self { profile: choose_profile(args.profile.profile.as_deref(), &host)?, host, settings })
+        Ok(Self {
+            profile: choose_profile(args.profile.profile.as_deref(), &host)?,
+            host,
+            settings,
+        })
     }
 
     /// Starts sampling for a command that has no screen.
     pub fn start(&self) -> Result<Sampler<'_>> {
         self.profile.note.iter().for_each(|message| note(message));
-        Ok(Sampler { signals: Signals::listen()?, feed: self.open_feed()?, setup: self })
+        Ok(Sampler {
+            signals: Signals::listen()?,
+            feed: self.open_feed()?,
+            setup: self,
+        })
     }
 
     fn open_feed(&self) -> Result<Feed> {
@@ -100,9 +112,16 @@ impl Only {
         check_cpus(self.cpus.as_deref(), host)?;
         let pids: std::collections::BTreeSet<u32> = self.pid.iter().flatten().copied().collect();
         let cgroup = self.cgroup.as_deref().map(|path| {
-            let below_mount = Path::new(path).strip_prefix("/sys/fs/cgroup").unwrap_or(Path::new(path));
-            let parts = below_mount.components().filter(|part| matches!(part, Component::Normal(_)));
-            Path::new("/").join(parts.collect::<PathBuf>()).display().to_string()
+            let below_mount = Path::new(path)
+                .strip_prefix("/sys/fs/cgroup")
+                .unwrap_or(Path::new(path));
+            let parts = below_mount
+                .components()
+                .filter(|part| matches!(part, Component::Normal(_)));
+            Path::new("/")
+                .join(parts.collect::<PathBuf>())
+                .display()
+                .to_string()
         });
         Ok(Selection {
             cpus: self.cpus.clone(),
@@ -114,23 +133,34 @@ impl Only {
 
 impl Printing {
     pub fn options(&self) -> batch::Options {
-        batch::Options { format: self.format.unwrap_or_default(), per_cpu: self.per_cpu, top: self.top }
+        batch::Options {
+            format: self.format.unwrap_or_default(),
+            per_cpu: self.per_cpu,
+            top: self.top,
+        }
     }
 }
 
 pub fn check_cpus(cpus: Option<&[u32]>, host: &Host) -> Result<()> {
-    match cpus.into_iter().flatten().find(|cpu| !host.online_cpus.contains(cpu)) {
-        Some(cpu) => {
-            Err(BadUsage(format!("CPU {cpu} is not online; the online CPUs are {}", cpu_list(&host.online_cpus)))
-                .into())
-        }
+    match cpus
+        .into_iter()
+        .flatten()
+        .find(|cpu| !host.online_cpus.contains(cpu))
+    {
+        Some(cpu) => Err(BadUsage(format!(
+            "CPU {cpu} is not online; the online CPUs are {}",
+            cpu_list(&host.online_cpus)
+        ))
+        .into()),
         None => Ok(()),
     }
 }
 
 pub fn check_pid(pid: u32) -> Result<()> {
     if !PidView::detect().proc_is_ours {
-        bail!("/proc is of another PID namespace, so pid {pid} is ambiguous; mount this namespace's /proc");
+        bail!(
+            "/proc is of another PID namespace, so pid {pid} is ambiguous; mount this namespace's /proc"
+        );
     }
     match pid_files::process_of(pid) {
         Some(process) if process == pid => Ok(()),
@@ -149,9 +179,20 @@ fn find_cgroup(path: &str) -> Result<String> {
     let relative = path.trim_start_matches('/');
     if is_cgroup(&mount.join(relative)) {
         let below_controller = relative.split_once('/').map_or("", |(_, rest)| rest);
-        return Ok(format!("/{}", if is_cgroup(mount) { relative } else { below_controller }));
+        return Ok(format!(
+            "/{}",
+            if is_cgroup(mount) {
+                relative
+            } else {
+                below_controller
+            }
+        ));
     }
-    let mut hierarchies = std::fs::read_dir(mount).into_iter().flatten().flatten().filter(|_| !is_cgroup(mount));
+    let mut hierarchies = std::fs::read_dir(mount)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|_| !is_cgroup(mount));
     let has_member = || {
         pid_files::all_pids()
             .into_iter()
@@ -166,13 +207,22 @@ fn find_cgroup(path: &str) -> Result<String> {
 
 /// A profile that was asked for by name is used even if it is of another host, with a note.
 pub fn choose_profile(wanted: Option<&Path>, host: &Host) -> Result<Choice> {
-    let Some(path) = wanted else { return Ok(store::find_default(host)) };
+    let Some(path) = wanted else {
+        return Ok(store::find_default(host));
+    };
     if path == Path::new("none") {
         return Ok(Choice::none("--profile none"));
     }
     let profile = store::read(path)?;
-    let mismatch =
-        profile.mismatch(host).map(|why| format!("the profile {} does not match this host: {why}", path.display()));
+    let mismatch = profile.mismatch(host).map(|why| {
+        format!(
+            "the profile {} does not match this host: {why}",
+            path.display()
+        )
+    });
     let choice = Choice::of(profile, &path.display().to_string());
-    Ok(Choice { note: mismatch.or(choice.note), ..choice })
+    Ok(Choice {
+        note: mismatch.or(choice.note),
+        ..choice
+    })
 }

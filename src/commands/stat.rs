@@ -12,8 +12,9 @@ use crate::output::batch::{Batch, Format};
 pub fn prepare(args: &Stat) -> Result<Setup> {
     let mut setup = Setup::new(&args.live)?;
     setup.settings.interval = args.every.unwrap_or(setup.settings.interval);
-    if let Some(problem) =
-        (args.printing.format == Some(Format::Tlbstat)).then(|| survey_counters(&setup.host)).flatten()
+    if let Some(problem) = (args.printing.format == Some(Format::Tlbstat))
+        .then(|| survey_counters(&setup.host))
+        .flatten()
     {
         bail!("--format tlbstat needs hardware counters: {problem}");
     }
@@ -24,11 +25,23 @@ pub async fn run(args: Stat) -> Result<()> {
     let setup = prepare(&args)?;
     let mut sampler = setup.start()?;
     let mut sink = Sink::file_or(args.printing.output.as_deref(), Sink::stdout())?;
-    let mut batch = Batch::new(&setup.host, setup.profile.profile.as_ref(), args.printing.options());
+    let mut batch = Batch::new(
+        &setup.host,
+        setup.profile.profile.as_ref(),
+        args.printing.options(),
+    );
     for _ in 0..args.count.unwrap_or(u64::MAX) {
-        let Ok(sample) = sampler.next().await? else { break };
+        let Ok(sample) = sampler.next().await? else {
+            break;
+        };
         sink.emit(batch.interval(&sample)?)?;
-        if setup.settings.selection.pids.as_ref().is_some_and(|pids| !pids.iter().copied().any(pid_files::is_running)) {
+        if setup
+            .settings
+            .selection
+            .pids
+            .as_ref()
+            .is_some_and(|pids| !pids.iter().copied().any(pid_files::is_running))
+        {
             note("the chosen processes have all ended");
             break;
         }

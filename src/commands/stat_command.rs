@@ -35,16 +35,28 @@ pub async fn run(args: Stat) -> Result<ExitCode> {
     let mut sampler = setup.start()?;
     // A script that ends in `exec kptitop` leaves it children that are not the command's.
     let own_pid = PidView::detect().own_pid;
-    let outsiders = pid_files::children(own_pid).into_iter().chain([own_pid]).collect();
+    let outsiders = pid_files::children(own_pid)
+        .into_iter()
+        .chain([own_pid])
+        .collect();
     let child = match command.spawn() {
         Ok(child) => Pid::from_raw(child.id() as i32),
         Err(error) => {
             note(&format!("can't run {name}: {error}"));
-            return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }));
+            return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
+                127
+            } else {
+                126
+            }));
         }
     };
     let members = FxHashSet::from_iter([own_pid, child.as_raw() as u32]);
-    let mut family = Family { outsiders, members, label: format!("command {name}"), merger: Merger::new(Match::Pid) };
+    let mut family = Family {
+        outsiders,
+        members,
+        label: format!("command {name}"),
+        merger: Merger::new(Match::Pid),
+    };
     let status = loop {
         tokio::select! {
             next = sampler.next() => match next? {
@@ -57,15 +69,27 @@ pub async fn run(args: Stat) -> Result<ExitCode> {
         }
     };
     let reaped_io_calls = pid_files::reaped_io_calls(own_pid);
-    sampler.feed.finish().await.into_iter().for_each(|sample| family.add(sample));
+    sampler
+        .feed
+        .finish()
+        .await
+        .into_iter()
+        .for_each(|sample| family.add(sample));
     let mut whole = family.merger.finish();
     if whole.scope.cpus.is_none() {
         let unseen = unseen_work(&whole, reaped_io_calls, &name)?;
         whole.processes.extend(unseen);
     } else if whole.probe.source != Source::Bpf {
-        whole.gaps.insert(Gap::Processes, MISSES_BRIEF_PROCESSES.into());
+        whole
+            .gaps
+            .insert(Gap::Processes, MISSES_BRIEF_PROCESSES.into());
     }
-    let report = Batch::new(&setup.host, setup.profile.profile.as_ref(), args.printing.options()).summary(&whole);
+    let report = Batch::new(
+        &setup.host,
+        setup.profile.profile.as_ref(),
+        args.printing.options(),
+    )
+    .summary(&whole);
     // A failed command must not look like a success because its report had no reader.
     match report.and_then(|report| sink.emit(report)) {
         Err(error) if status == 0 => return Err(error),
@@ -77,8 +101,14 @@ pub async fn run(args: Stat) -> Result<ExitCode> {
 
 /// Reaps whatever has ended. Returns the command's status, as a shell would give it, once it has.
 fn reap(command: Pid) -> Option<u8> {
-    let ended = std::iter::from_fn(reap_any_child).filter(|(pid, _)| *pid == command.as_raw() as u32);
-    ended.last().map(|(_, status)| status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+    let ended =
+        std::iter::from_fn(reap_any_child).filter(|(pid, _)| *pid == command.as_raw() as u32);
+    ended.last().map(|(_, status)| {
+        status
+            .code()
+            .or(status.signal().map(|signal| 128 + signal))
+            .unwrap_or(1) as u8
+    })
 }
 
 struct Family {
@@ -90,17 +120,28 @@ struct Family {
 
 impl Family {
     fn add(&mut self, mut sample: Sample) {
-        let may_belong =
-            |process: &ProcessSample| !process.who.pid_is_hosts && !self.outsiders.contains(&process.who.pid);
+        let may_belong = |process: &ProcessSample| {
+            !process.who.pid_is_hosts && !self.outsiders.contains(&process.who.pid)
+        };
         let mut known = 0;
         while std::mem::replace(&mut known, self.members.len()) != self.members.len() {
-            for process in sample.processes.iter().filter(|process| may_belong(process)) {
-                if process.live.parent.is_some_and(|parent| self.members.contains(&parent)) {
+            for process in sample
+                .processes
+                .iter()
+                .filter(|process| may_belong(process))
+            {
+                if process
+                    .live
+                    .parent
+                    .is_some_and(|parent| self.members.contains(&parent))
+                {
                     self.members.insert(process.who.pid);
                 }
             }
         }
-        let is_member = |process: &ProcessSample| may_belong(process) && self.members.contains(&process.who.pid);
+        let is_member = |process: &ProcessSample| {
+            may_belong(process) && self.members.contains(&process.who.pid)
+        };
         keep_processes(&mut sample, self.label.clone(), is_member);
         for process in sample.processes.iter().filter(|process| process.exited) {
             self.members.remove(&process.who.pid);
@@ -111,33 +152,64 @@ impl Family {
 
 /// What the kernel charged the reaped children beyond what the samples saw. Without scheduler hooks,
 /// that is all of a process that came and went within an interval.
-fn unseen_work(whole: &Sample, reaped_io_calls: Option<[u64; 2]>, name: &str) -> Result<Option<ProcessSample>> {
+fn unseen_work(
+    whole: &Sample,
+    reaped_io_calls: Option<[u64; 2]>,
+    name: &str,
+) -> Result<Option<ProcessSample>> {
     let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
     let rest = |total: i64, seen: fn(&ProcessSample) -> Option<u64>| {
         (total.max(0) as u64).saturating_sub(whole.processes.iter().filter_map(seen).sum())
     };
     let all_ns = (usage.user_time() + usage.system_time()).num_nanoseconds();
     let cpu_ns = rest(all_ns, |process| process.cpu_ns);
-    let io_calls = reaped_io_calls.filter(|_| whole.probe.source == Source::Proc).map(|calls| {
-        let counts = || whole.processes.iter().filter_map(|process| process.syscalls.as_ref()).flatten();
-        let unseen = |(id, calls): (SyscallId, u64)| SyscallCount {
-            id,
-            calls: calls.saturating_sub(counts().filter(|c| c.id == id).map(|c| c.calls).sum()),
-        };
-        [SyscallId::ANY_READ, SyscallId::ANY_WRITE].into_iter().zip(calls).map(unseen).collect()
-    });
+    let io_calls = reaped_io_calls
+        .filter(|_| whole.probe.source == Source::Proc)
+        .map(|calls| {
+            let counts = || {
+                whole
+                    .processes
+                    .iter()
+                    .filter_map(|process| process.syscalls.as_ref())
+                    .flatten()
+            };
+            let unseen = |(id, calls): (SyscallId, u64)| SyscallCount {
+                id,
+                calls: calls.saturating_sub(counts().filter(|c| c.id == id).map(|c| c.calls).sum()),
+            };
+            [SyscallId::ANY_READ, SyscallId::ANY_WRITE]
+                .into_iter()
+                .zip(calls)
+                .map(unseen)
+                .collect()
+        });
     let is_all_of_it = whole.processes.is_empty();
-    let name = if is_all_of_it { name.rsplit('/').next().unwrap_or(name) } else { "(unattributed)" };
-    Ok((whole.probe.source != Source::Bpf && (is_all_of_it || cpu_ns > all_ns as u64 / 50)).then(|| ProcessSample {
-        who: Identity { name: name.into(), ..Identity::default() },
-        exited: true,
-        cpu_ns: Some(cpu_ns),
-        switches: Some(rest(usage.voluntary_context_switches() + usage.involuntary_context_switches(), |process| {
-            process.switches
-        })),
-        faults: Some(rest(usage.minor_page_faults() + usage.major_page_faults(), |process| process.faults)),
-        syscalls: io_calls,
-        syscall_quality: Quality::Partial,
-        ..ProcessSample::default()
-    }))
+    let name = if is_all_of_it {
+        name.rsplit('/').next().unwrap_or(name)
+    } else {
+        "(unattributed)"
+    };
+    Ok(
+        (whole.probe.source != Source::Bpf && (is_all_of_it || cpu_ns > all_ns as u64 / 50)).then(
+            || ProcessSample {
+                who: Identity {
+                    name: name.into(),
+                    ..Identity::default()
+                },
+                exited: true,
+                cpu_ns: Some(cpu_ns),
+                switches: Some(rest(
+                    usage.voluntary_context_switches() + usage.involuntary_context_switches(),
+                    |process| process.switches,
+                )),
+                faults: Some(rest(
+                    usage.minor_page_faults() + usage.major_page_faults(),
+                    |process| process.faults,
+                )),
+                syscalls: io_calls,
+                syscall_quality: Quality::Partial,
+                ..ProcessSample::default()
+            },
+        ),
+    )
 }

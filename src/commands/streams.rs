@@ -24,15 +24,23 @@ pub struct Sink {
 
 impl Sink {
     pub fn stdout() -> Self {
-        Self { writer: Box::new(io::stdout()), name: "stdout".into() }
+        Self {
+            writer: Box::new(io::stdout()),
+            name: "stdout".into(),
+        }
     }
 
     pub fn stderr() -> Self {
-        Self { writer: Box::new(io::stderr()), name: "stderr".into() }
+        Self {
+            writer: Box::new(io::stderr()),
+            name: "stderr".into(),
+        }
     }
 
     pub fn file_or(path: Option<&Path>, otherwise: Self) -> Result<Self> {
-        let Some(path) = path else { return Ok(otherwise) };
+        let Some(path) = path else {
+            return Ok(otherwise);
+        };
         if path == Path::new("-") {
             return Ok(Self::stdout());
         }
@@ -40,7 +48,10 @@ impl Sink {
         let file = Target::open(path, None)
             .and_then(|target| target.create(true))
             .with_context(|| format!("can't write {name}"))?;
-        Ok(Self { writer: Box::new(file), name })
+        Ok(Self {
+            writer: Box::new(file),
+            name,
+        })
     }
 
     pub fn write(&mut self, text: &str) -> Result<()> {

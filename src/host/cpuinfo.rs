@@ -14,9 +14,16 @@ pub struct CpuInfo {
 
 impl CpuInfo {
     pub fn parse(text: &str) -> Self {
-        let fields =
-            || text.lines().filter_map(|line| line.split_once(':')).map(|(key, value)| (key.trim(), value.trim()));
-        let first = |wanted: &str| fields().find(|(key, _)| *key == wanted).map(|(_, value)| value);
+        let fields = || {
+            text.lines()
+                .filter_map(|line| line.split_once(':'))
+                .map(|(key, value)| (key.trim(), value.trim()))
+        };
+        let first = |wanted: &str| {
+            fields()
+                .find(|(key, _)| *key == wanted)
+                .map(|(_, value)| value)
+        };
         let mut info = Self::default();
         let mut implementer = None;
         for (key, value) in fields() {
@@ -24,8 +31,12 @@ impl CpuInfo {
                 "processor" => info.cpus.extend(value.parse::<u32>()),
                 "CPU implementer" => implementer = hex(value),
                 "CPU part" => {
-                    let core = implementer.zip(hex(value)).map(|(implementer, part)| ArmCore { implementer, part });
-                    info.cpu.arm_cores.extend(info.cpus.last().copied().zip(core));
+                    let core = implementer
+                        .zip(hex(value))
+                        .map(|(implementer, part)| ArmCore { implementer, part });
+                    info.cpu
+                        .arm_cores
+                        .extend(info.cpus.last().copied().zip(core));
                 }
                 _ => {}
             }
@@ -37,13 +48,20 @@ impl CpuInfo {
             info.arch = Arch::Aarch64;
             info.cpu.vendor = Some(arm_vendor(core.implementer));
             info.cpu.name = Some(arm_name(core));
-        } else if first("vendor_id").is_some() && first("cpu family").is_some() || first("flags").is_some() {
+        } else if first("vendor_id").is_some() && first("cpu family").is_some()
+            || first("flags").is_some()
+        {
             let number = |key: &str| first(key)?.parse().ok();
             let stepping = number("stepping").unwrap_or(0);
             info.arch = Arch::X86_64;
             info.cpu.vendor = first("vendor_id").map(String::from);
-            info.cpu.x86 =
-                number("cpu family").zip(number("model")).map(|(family, model)| X86Model { family, model, stepping });
+            info.cpu.x86 = number("cpu family")
+                .zip(number("model"))
+                .map(|(family, model)| X86Model {
+                    family,
+                    model,
+                    stepping,
+                });
             info.flags = first("flags").unwrap_or_default().to_owned();
             info.bugs = first("bugs").map(String::from);
         }
@@ -66,10 +84,27 @@ fn hex(text: &str) -> Option<u32> {
 
 /// Implementer and part numbers are from the kernel's arch/arm64/include/asm/cputype.h.
 fn arm_vendor(implementer: u32) -> String {
-    let known = [(0x41, "Arm"), (0x43, "Cavium"), (0x46, "Fujitsu"), (0x48, "HiSilicon"), (0x4e, "NVIDIA")];
-    let more = [(0x51, "Qualcomm"), (0x61, "Apple"), (0x70, "Phytium"), (0xc0, "Ampere")];
-    let name = known.iter().chain(&more).find(|(number, _)| *number == implementer);
-    name.map_or_else(|| format!("implementer {implementer:#x}"), |(_, name)| (*name).to_owned())
+    let known = [
+        (0x41, "Arm"),
+        (0x43, "Cavium"),
+        (0x46, "Fujitsu"),
+        (0x48, "HiSilicon"),
+        (0x4e, "NVIDIA"),
+    ];
+    let more = [
+        (0x51, "Qualcomm"),
+        (0x61, "Apple"),
+        (0x70, "Phytium"),
+        (0xc0, "Ampere"),
+    ];
+    let name = known
+        .iter()
+        .chain(&more)
+        .find(|(number, _)| *number == implementer);
+    name.map_or_else(
+        || format!("implementer {implementer:#x}"),
+        |(_, name)| (*name).to_owned(),
+    )
 }
 
 fn arm_name(core: ArmCore) -> String {

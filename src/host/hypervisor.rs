@@ -17,7 +17,8 @@ const FIRMWARE_SIGNS: [(&str, &str); 10] = [
     ("oVirt", "KVM"),
     ("QEMU", "QEMU"),
 ];
-const CLOCK_SIGNS: [(&str, &str); 3] = [("kvm-clock", "KVM"), ("hyperv", "Hyper-V"), ("xen", "Xen")];
+const CLOCK_SIGNS: [(&str, &str); 3] =
+    [("kvm-clock", "KVM"), ("hyperv", "Hyper-V"), ("xen", "Xen")];
 
 pub fn detect(root: &Root, cpuinfo: &CpuInfo, host: &Host) -> (Option<bool>, Option<String>) {
     let firmware_field = |name: &str| {
@@ -25,16 +26,36 @@ pub fn detect(root: &Root, cpuinfo: &CpuInfo, host: &Host) -> (Option<bool>, Opt
             .iter()
             .find_map(|folder| root.line(&format!("{folder}/{name}")))
     };
-    let firmware = ["sys_vendor", "product_name"].into_iter().filter_map(firmware_field).collect::<Vec<_>>().join(" ");
-    let clocks = root.line("sys/devices/system/clocksource/clocksource0/available_clocksource").unwrap_or_default();
-    let find =
-        |text: &str, signs: &[(&str, &'static str)]| signs.iter().find(|(sign, _)| text.contains(sign)).map(|s| s.1);
-    let is_xen = root.line("sys/hypervisor/type").is_some_and(|kind| kind == "xen");
-    let named = is_xen.then_some("Xen").or(find(&clocks, &CLOCK_SIGNS)).or(find(&firmware, &FIRMWARE_SIGNS));
+    let firmware = ["sys_vendor", "product_name"]
+        .into_iter()
+        .filter_map(firmware_field)
+        .collect::<Vec<_>>()
+        .join(" ");
+    let clocks = root
+        .line("sys/devices/system/clocksource/clocksource0/available_clocksource")
+        .unwrap_or_default();
+    let find = |text: &str, signs: &[(&str, &'static str)]| {
+        signs
+            .iter()
+            .find(|(sign, _)| text.contains(sign))
+            .map(|s| s.1)
+    };
+    let is_xen = root
+        .line("sys/hypervisor/type")
+        .is_some_and(|kind| kind == "xen");
+    let named = is_xen
+        .then_some("Xen")
+        .or(find(&clocks, &CLOCK_SIGNS))
+        .or(find(&firmware, &FIRMWARE_SIGNS));
 
     // Xen PV can't give a guest large or global pages, which every other x86-64 machine has.
-    let is_xen_pv = host.mitigations.get("meltdown").is_some_and(|status| status.contains("XEN PV"))
-        || root.line("sys/hypervisor/guest_type").is_some_and(|kind| kind == "PV")
+    let is_xen_pv = host
+        .mitigations
+        .get("meltdown")
+        .is_some_and(|status| status.contains("XEN PV"))
+        || root
+            .line("sys/hypervisor/guest_type")
+            .is_some_and(|kind| kind == "PV")
         || (cpuinfo.has_flag("hypervisor")
             && cpuinfo.has_flag("fpu")
             && !cpuinfo.has_flag("pse")
@@ -48,11 +69,22 @@ pub fn detect(root: &Root, cpuinfo: &CpuInfo, host: &Host) -> (Option<bool>, Opt
         }
         // QEMU's CPU models name a generation in brackets, where a real chip gives its clock.
         let model = host.cpu.name.as_deref().unwrap_or_default();
-        let is_qemu_model =
-            model.contains("QEMU") || model.contains("KVM") || (model.ends_with(')') && model.contains(" ("));
-        return (Some(true), Some(named.or(is_qemu_model.then_some("QEMU/KVM")).unwrap_or("unidentified").into()));
+        let is_qemu_model = model.contains("QEMU")
+            || model.contains("KVM")
+            || (model.ends_with(')') && model.contains(" ("));
+        return (
+            Some(true),
+            Some(
+                named
+                    .or(is_qemu_model.then_some("QEMU/KVM"))
+                    .unwrap_or("unidentified")
+                    .into(),
+            ),
+        );
     }
-    let is_qemu_board = root.line("proc/device-tree/compatible").is_some_and(|board| board.contains("dummy-virt"));
+    let is_qemu_board = root
+        .line("proc/device-tree/compatible")
+        .is_some_and(|board| board.contains("dummy-virt"));
     match named.or(is_qemu_board.then_some("QEMU")) {
         Some(name) => (Some(true), Some(name.into())),
         None => (None, None),

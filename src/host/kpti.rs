@@ -11,8 +11,15 @@ pub fn detect(root: &Root, cpuinfo: &CpuInfo, host: &Host) -> (KptiState, String
         Arch::Aarch64 => on_arm64(root, sysfs),
         _ => on_x86(root, cpuinfo, host, sysfs),
     };
-    let explains = |option: &&String| option.contains("pti") || *option == "nokaiser" || *option == "mitigations=off";
-    let options: Vec<&str> = host.boot_options.iter().filter(explains).map(String::as_str).collect();
+    let explains = |option: &&String| {
+        option.contains("pti") || *option == "nokaiser" || *option == "mitigations=off"
+    };
+    let options: Vec<&str> = host
+        .boot_options
+        .iter()
+        .filter(explains)
+        .map(String::as_str)
+        .collect();
     if !options.is_empty() {
         evidence += &format!("; booted with {}", options.join(" "));
     }
@@ -26,13 +33,22 @@ fn on_x86(root: &Root, cpuinfo: &CpuInfo, host: &Host, sysfs: Option<&str>) -> (
         _ => {}
     }
     let sysfs_says = sysfs.map_or(String::new(), |status| format!("sysfs says \"{status}\""));
-    if let Some(flag) = ["pti", "kaiser"].into_iter().find(|flag| cpuinfo.has_flag(flag)) {
-        let also = if sysfs.is_some() { format!(", and {sysfs_says}") } else { String::new() };
+    if let Some(flag) = ["pti", "kaiser"]
+        .into_iter()
+        .find(|flag| cpuinfo.has_flag(flag))
+    {
+        let also = if sysfs.is_some() {
+            format!(", and {sysfs_says}")
+        } else {
+            String::new()
+        };
         return (On, format!("cpuinfo has the {flag} flag{also}"));
     }
     match sysfs {
         Some(status) if status.contains("PTI") => return (On, sysfs_says),
-        Some(status) if status.starts_with("Vulnerable") || status.contains("XEN PV") => return (Off, sysfs_says),
+        Some(status) if status.starts_with("Vulnerable") || status.contains("XEN PV") => {
+            return (Off, sysfs_says);
+        }
         // Alone, "Not affected" would hide pti=on.
         Some("Not affected") if cpuinfo.has_flags() => {
             return (Off, format!("{sysfs_says}, and cpuinfo has no pti flag"));
@@ -40,15 +56,27 @@ fn on_x86(root: &Root, cpuinfo: &CpuInfo, host: &Host, sysfs: Option<&str>) -> (
         _ => {}
     }
     let log = root.kernel_log().unwrap_or_default();
-    let verdict =
-        log.lines().rev().find_map(|line| line.split_once("page tables isolation: ")).map(|(_, rest)| rest.trim());
+    let verdict = log
+        .lines()
+        .rev()
+        .find_map(|line| line.split_once("page tables isolation: "))
+        .map(|(_, rest)| rest.trim());
     if let Some(verdict) = verdict {
-        let state = if verdict.starts_with("disabled") { Off } else { On };
-        return (state, format!("the kernel log says \"page tables isolation: {verdict}\""));
+        let state = if verdict.starts_with("disabled") {
+            Off
+        } else {
+            On
+        };
+        return (
+            state,
+            format!("the kernel log says \"page tables isolation: {verdict}\""),
+        );
     }
     // Red Hat's backports run KPTI without setting the flag.
-    let is_red_hat_backport =
-        host.kernel.as_deref().is_some_and(|release| release.contains(".el6") || release.contains(".el7"));
+    let is_red_hat_backport = host
+        .kernel
+        .as_deref()
+        .is_some_and(|release| release.contains(".el6") || release.contains(".el7"));
     if cpuinfo.bugs.is_some() && cpuinfo.has_flags() && !is_red_hat_backport {
         return (Off, "cpuinfo lists CPU bugs but has no pti flag".into());
     }
@@ -61,20 +89,35 @@ fn on_x86(root: &Root, cpuinfo: &CpuInfo, host: &Host, sysfs: Option<&str>) -> (
 fn on_arm64(root: &Root, sysfs: Option<&str>) -> (KptiState, String) {
     match sysfs {
         Some(status) if status.contains("PTI") => return (On, format!("sysfs says \"{status}\"")),
-        Some(status) if status.starts_with("Vulnerable") => return (Off, format!("sysfs says \"{status}\"")),
+        Some(status) if status.starts_with("Vulnerable") => {
+            return (Off, format!("sysfs says \"{status}\""));
+        }
         _ => {}
     }
     // KASLR or kpti=1 can turn it on under "Not affected", and only the log tells.
     let log = root.kernel_log().unwrap_or_default();
-    let told =
-        ["detected: Kernel page table isolation", "page table isolation forced ON", "page table isolation forced OFF"];
+    let told = [
+        "detected: Kernel page table isolation",
+        "page table isolation forced ON",
+        "page table isolation forced OFF",
+    ];
     if let Some(words) = told.into_iter().find(|words| log.contains(words)) {
-        return (if words.ends_with("OFF") { Off } else { On }, format!("the kernel log says \"{words}\""));
+        return (
+            if words.ends_with("OFF") { Off } else { On },
+            format!("the kernel log says \"{words}\""),
+        );
     }
     if log.contains("Booting Linux") && log.contains("CPU features:") {
-        return (Off, "the kernel log lists the CPU features in use, and KPTI is not among them".into());
+        return (
+            Off,
+            "the kernel log lists the CPU features in use, and KPTI is not among them".into(),
+        );
     }
-    (Unknown, "on arm64 only the kernel log's boot messages tell, and they can't be read; try as root".into())
+    (
+        Unknown,
+        "on arm64 only the kernel log's boot messages tell, and they can't be read; try as root"
+            .into(),
+    )
 }
 
 pub fn cpu_is_affected(cpuinfo: &CpuInfo, host: &Host) -> Option<bool> {

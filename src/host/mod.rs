@@ -19,15 +19,32 @@ const CPU_FOLDER: &str = "sys/devices/system/cpu";
 pub fn read(root: &Root) -> Host {
     let cpuinfo = CpuInfo::parse(&root.read("proc/cpuinfo").unwrap_or_default());
     let vulnerabilities = format!("{CPU_FOLDER}/vulnerabilities");
-    let status = |name: String| Some((name.clone(), root.line(&format!("{vulnerabilities}/{name}"))?));
+    let status = |name: String| {
+        Some((
+            name.clone(),
+            root.line(&format!("{vulnerabilities}/{name}"))?,
+        ))
+    };
     let cpu_list = |name: &str| parse::cpu_list(&root.line(&format!("{CPU_FOLDER}/{name}"))?).ok();
-    let mut quiet_cpus: Vec<u32> = ["nohz_full", "isolated"].into_iter().filter_map(cpu_list).flatten().collect();
+    let mut quiet_cpus: Vec<u32> = ["nohz_full", "isolated"]
+        .into_iter()
+        .filter_map(cpu_list)
+        .flatten()
+        .collect();
     quiet_cpus.sort_unstable();
     quiet_cpus.dedup();
-    let x86_flag = |flag: &str| (cpuinfo.arch == Arch::X86_64 && cpuinfo.has_flags()).then(|| cpuinfo.has_flag(flag));
+    let x86_flag = |flag: &str| {
+        (cpuinfo.arch == Arch::X86_64 && cpuinfo.has_flags()).then(|| cpuinfo.has_flag(flag))
+    };
     let mut host = Host {
-        hostname: ["proc/sys/kernel/hostname", "etc/hostname", "hostname"].iter().find_map(|path| root.line(path)),
-        arch: if root.is_live() { native_arch() } else { cpuinfo.arch },
+        hostname: ["proc/sys/kernel/hostname", "etc/hostname", "hostname"]
+            .iter()
+            .find_map(|path| root.line(path)),
+        arch: if root.is_live() {
+            native_arch()
+        } else {
+            cpuinfo.arch
+        },
         kernel: kernel_release(root),
         boot_options: boot_options(root),
         cpu: cpuinfo.cpu.clone(),
@@ -36,12 +53,18 @@ pub fn read(root: &Root) -> Host {
         pcid: x86_flag("pcid"),
         invpcid: x86_flag("invpcid"),
         huge_pages: huge_pages(root),
-        mitigations: root.list(&vulnerabilities).into_iter().filter_map(status).collect(),
+        mitigations: root
+            .list(&vulnerabilities)
+            .into_iter()
+            .filter_map(status)
+            .collect(),
         clocksource: root.line("sys/devices/system/clocksource/clocksource0/current_clocksource"),
         ..Host::default()
     };
     // Mainline uses PCID from 4.14. A backport that does sets `invpcid_single` where it can.
-    host.pcid_unused = host.kernel_version().is_some_and(|version| version < (4, 14))
+    host.pcid_unused = host
+        .kernel_version()
+        .is_some_and(|version| version < (4, 14))
         && (host.pcid, host.invpcid) == (Some(true), Some(true))
         && !cpuinfo.has_flag("invpcid_single");
     (host.virtualized, host.hypervisor) = hypervisor::detect(root, &cpuinfo, &host);
@@ -60,14 +83,31 @@ fn native_arch() -> Arch {
 
 fn kernel_release(root: &Root) -> Option<String> {
     let third_word = |path: &str| Some(root.line(path)?.split_whitespace().nth(2)?.to_owned());
-    root.line("proc/sys/kernel/osrelease").or_else(|| third_word("proc/version")).or_else(|| third_word("uname"))
+    root.line("proc/sys/kernel/osrelease")
+        .or_else(|| third_word("proc/version"))
+        .or_else(|| third_word("uname"))
 }
 
 fn boot_options(root: &Root) -> Vec<String> {
-    const RELEVANT: [&str; 9] =
-        ["pti", "nopti", "kpti", "nokaiser", "nopcid", "noinvpcid", "mitigations", "nokaslr", "clocksource"];
-    let is_relevant = |option: &&str| RELEVANT.contains(&option.split('=').next().unwrap_or_default());
-    root.line("proc/cmdline").unwrap_or_default().split_whitespace().filter(is_relevant).map(String::from).collect()
+    const RELEVANT: [&str; 9] = [
+        "pti",
+        "nopti",
+        "kpti",
+        "nokaiser",
+        "nopcid",
+        "noinvpcid",
+        "mitigations",
+        "nokaslr",
+        "clocksource",
+    ];
+    let is_relevant =
+        |option: &&str| RELEVANT.contains(&option.split('=').next().unwrap_or_default());
+    root.line("proc/cmdline")
+        .unwrap_or_default()
+        .split_whitespace()
+        .filter(is_relevant)
+        .map(String::from)
+        .collect()
 }
 
 fn huge_pages(root: &Root) -> HugePages {
@@ -76,6 +116,12 @@ fn huge_pages(root: &Root) -> HugePages {
         Some(choices.split_once('[')?.1.split_once(']')?.0.to_owned())
     };
     let meminfo = root.read("proc/meminfo").unwrap_or_default();
-    let reserved_pages = meminfo.lines().find_map(|line| line.strip_prefix("HugePages_Total:")?.trim().parse().ok());
-    HugePages { transparent: chosen("enabled"), defrag: chosen("defrag"), reserved_pages }
+    let reserved_pages = meminfo
+        .lines()
+        .find_map(|line| line.strip_prefix("HugePages_Total:")?.trim().parse().ok());
+    HugePages {
+        transparent: chosen("enabled"),
+        defrag: chosen("defrag"),
+        reserved_pages,
+    }
 }

@@ -28,31 +28,52 @@ impl Root {
         // Opening a pipe would wait for ever.
         fs::metadata(&path).ok().filter(fs::Metadata::is_file)?;
         let mut bytes = Vec::new();
-        fs::File::open(path).ok()?.take(LARGEST_FILE_BYTES).read_to_end(&mut bytes).ok()?;
-        Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+        fs::File::open(path)
+            .ok()?
+            .take(LARGEST_FILE_BYTES)
+            .read_to_end(&mut bytes)
+            .ok()?;
+        Some(
+            String::from_utf8_lossy(&bytes)
+                .trim_start_matches('\u{feff}')
+                .replace("\r\n", "\n")
+                .replace('\r', "\n"),
+        )
     }
 
     /// A file's first line, unless it is blank.
     pub fn line(&self, path: &str) -> Option<String> {
         let text = self.read(path)?;
-        let line = text.lines().next()?.trim_matches(|c: char| c.is_whitespace() || c == '\0');
+        let line = text
+            .lines()
+            .next()?
+            .trim_matches(|c: char| c.is_whitespace() || c == '\0');
         (!line.is_empty()).then(|| line.to_owned())
     }
 
     /// The names in a folder, sorted.
     pub fn list(&self, path: &str) -> Vec<String> {
-        let entries = fs::read_dir(self.0.join(path)).into_iter().flatten().flatten();
-        let mut names: Vec<String> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        let entries = fs::read_dir(self.0.join(path))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let mut names: Vec<String> = entries
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .collect();
         names.sort();
         names
     }
 
     /// The kernel's messages, or the copy of them that a captured host holds.
     pub fn kernel_log(&self) -> Option<String> {
-        let live = self.is_live().then(|| crate::sys::process::kernel_log().ok());
+        let live = self
+            .is_live()
+            .then(|| crate::sys::process::kernel_log().ok());
         // A saved log on a live host may be from another boot.
         live.unwrap_or_else(|| {
-            ["sos_commands/kernel/dmesg", "var/log/dmesg", "dmesg"].iter().find_map(|path| self.read(path))
+            ["sos_commands/kernel/dmesg", "var/log/dmesg", "dmesg"]
+                .iter()
+                .find_map(|path| self.read(path))
         })
     }
 }

@@ -27,37 +27,72 @@ fn x86(flags: &str, more: &str) -> String {
 
 #[test]
 fn x86_evidence_is_weighed_in_order() {
-    let state =
-        |flags: &str, more: &[(&str, &str)]| host_of(&[&[("proc/cpuinfo", &*x86(flags, ""))], more].concat()).kpti;
+    let state = |flags: &str, more: &[(&str, &str)]| {
+        host_of(&[&[("proc/cpuinfo", &*x86(flags, ""))], more].concat()).kpti
+    };
     assert_eq!(state("pti", &[(MELTDOWN, "Not affected\n")]), On);
     assert_eq!(state("kaiser", &[]), On);
-    assert_eq!(state("pti", &[("sys/kernel/debug/x86/pti_enabled", "0\n")]), Off);
+    assert_eq!(
+        state("pti", &[("sys/kernel/debug/x86/pti_enabled", "0\n")]),
+        Off
+    );
     assert_eq!(state("", &[(MELTDOWN, "Vulnerable\n")]), Off);
-    assert_eq!(state("", &[("var/log/dmesg", "[0.0] Kernel/User page tables isolation: enabled\n")]), On);
+    assert_eq!(
+        state(
+            "",
+            &[(
+                "var/log/dmesg",
+                "[0.0] Kernel/User page tables isolation: enabled\n"
+            )]
+        ),
+        On
+    );
     assert_eq!(state("optimal", &[("proc/cmdline", "pti=on\n")]), Unknown);
     assert_eq!(host_of(&[(MELTDOWN, "Not affected\n")]).kpti, Unknown);
 }
 
 #[test]
 fn on_arm64_not_affected_settles_nothing_without_the_log() {
-    let state =
-        |log: &str| host_of(&[("proc/cpuinfo", ARM), (MELTDOWN, "Not affected\n"), ("var/log/dmesg", log)]).kpti;
+    let state = |log: &str| {
+        host_of(&[
+            ("proc/cpuinfo", ARM),
+            (MELTDOWN, "Not affected\n"),
+            ("var/log/dmesg", log),
+        ])
+        .kpti
+    };
     assert_eq!(state(""), Unknown);
-    assert_eq!(state("CPU features: detected: Kernel page table isolation (KPTI)"), On);
-    assert_eq!(state("Booting Linux on physical CPU\nCPU features: detected: CRC32"), Off);
+    assert_eq!(
+        state("CPU features: detected: Kernel page table isolation (KPTI)"),
+        On
+    );
+    assert_eq!(
+        state("Booting Linux on physical CPU\nCPU features: detected: CRC32"),
+        Off
+    );
 }
 
 #[test]
 fn crlf_files_and_whole_word_flags() {
     let cpuinfo = x86("invpcid pti", "").replace('\n', "\r\n");
-    let host = host_of(&[("proc/cpuinfo", &cpuinfo), ("sys/devices/system/cpu/online", "1,4-5\r\n")]);
-    assert_eq!((host.kpti, host.pcid, host.invpcid, host.online_cpus), (On, Some(false), Some(true), vec![1, 4, 5]));
+    let host = host_of(&[
+        ("proc/cpuinfo", &cpuinfo),
+        ("sys/devices/system/cpu/online", "1,4-5\r\n"),
+    ]);
+    assert_eq!(
+        (host.kpti, host.pcid, host.invpcid, host.online_cpus),
+        (On, Some(false), Some(true), vec![1, 4, 5])
+    );
 }
 
 #[test]
 fn an_old_kernel_uses_pcid_only_with_a_backport() {
     let unused = |release, flags| {
-        host_of(&[("proc/cpuinfo", &x86(flags, "")), ("proc/sys/kernel/osrelease", release)]).pcid_unused
+        host_of(&[
+            ("proc/cpuinfo", &x86(flags, "")),
+            ("proc/sys/kernel/osrelease", release),
+        ])
+        .pcid_unused
     };
     assert!(unused("4.4.0", "pcid invpcid"));
     assert!(!unused("4.4.0", "pcid invpcid invpcid_single") && !unused("6.6.0", "pcid invpcid"));
@@ -65,12 +100,18 @@ fn an_old_kernel_uses_pcid_only_with_a_backport() {
 
 #[test]
 fn boot_options_that_may_hold_secrets_are_not_kept() {
-    assert_eq!(host_of(&[("proc/cmdline", "token=abc nopcid pti=on")]).boot_options, ["nopcid", "pti=on"]);
+    assert_eq!(
+        host_of(&[("proc/cmdline", "token=abc nopcid pti=on")]).boot_options,
+        ["nopcid", "pti=on"]
+    );
 }
 
 #[test]
 fn every_captured_host_reads_as_its_label_says() {
-    let (Some(folder), Some(rows)) = (shared_data("hosts"), shared_table("hosts/SOURCES.tsv")) else { return };
+    let (Some(folder), Some(rows)) = (shared_data("hosts"), shared_table("hosts/SOURCES.tsv"))
+    else {
+        return;
+    };
     for row in rows {
         let host = read(&Root::at(&folder.join(&row["host"])));
         let word = |flag: Option<bool>| flag.map_or("n/a", |set| if set { "yes" } else { "no" });
@@ -81,11 +122,24 @@ fn every_captured_host_reads_as_its_label_says() {
             word(host.pcid),
             word(host.invpcid),
         ];
-        assert_eq!(found, ["arch", "online_cpus", "pti", "pcid", "invpcid"].map(|name| &*row[name]), "{}", row["host"]);
+        assert_eq!(
+            found,
+            ["arch", "online_cpus", "pti", "pcid", "invpcid"].map(|name| &*row[name]),
+            "{}",
+            row["host"]
+        );
         let is_guest = row["hypervisor"].starts_with("yes") || row["hypervisor"].starts_with("KVM");
         assert_eq!(host.hypervisor.is_some(), is_guest, "{}", row["host"]);
-        for name in ["Xen PV", "QEMU", "KVM"].into_iter().filter(|name| row["hypervisor"].contains(name)) {
-            assert!(host.hypervisor.as_deref().unwrap().contains(name), "{}: {:?}", row["host"], host.hypervisor);
+        for name in ["Xen PV", "QEMU", "KVM"]
+            .into_iter()
+            .filter(|name| row["hypervisor"].contains(name))
+        {
+            assert!(
+                host.hypervisor.as_deref().unwrap().contains(name),
+                "{}: {:?}",
+                row["host"],
+                host.hypervisor
+            );
         }
     }
 }

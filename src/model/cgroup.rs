@@ -4,30 +4,49 @@
 pub fn short_name(path: &str) -> String {
     let parts: Vec<&str> = path.split('/').filter(|part| !part.is_empty()).collect();
     let container = parts.iter().rev().find_map(|part| container_id(part));
-    if let Some(pod) = parts.iter().rev().find_map(|part| pod_id(part)).filter(|_| path.contains("kubepods")) {
-        return container.map_or_else(|| format!("pod:{pod}"), |id| format!("pod:{pod}/{}", &id[..6]));
+    if let Some(pod) = parts
+        .iter()
+        .rev()
+        .find_map(|part| pod_id(part))
+        .filter(|_| path.contains("kubepods"))
+    {
+        return container.map_or_else(
+            || format!("pod:{pod}"),
+            |id| format!("pod:{pod}/{}", &id[..6]),
+        );
     }
     if let Some(id) = container {
         let runtimes = [("libpod", "podman"), ("docker", "docker")];
-        let runtime = runtimes.iter().find(|(sign, _)| path.contains(sign)).map_or("container", |(_, name)| name);
+        let runtime = runtimes
+            .iter()
+            .find(|(sign, _)| path.contains(sign))
+            .map_or("container", |(_, name)| name);
         return format!("{runtime}:{}", &id[..12]);
     }
-    let unit = parts.iter().rev().find_map(|part| part.strip_suffix(".service").or(part.strip_suffix(".scope")));
-    unit.or(parts.last().copied()).map_or_else(|| "/".into(), |name| name.replace("\\x2d", "-"))
+    let unit = parts.iter().rev().find_map(|part| {
+        part.strip_suffix(".service")
+            .or(part.strip_suffix(".scope"))
+    });
+    unit.or(parts.last().copied())
+        .map_or_else(|| "/".into(), |name| name.replace("\\x2d", "-"))
 }
 
 fn container_id(part: &str) -> Option<&str> {
-    part.split(['-', '.', ':']).find(|word| word.len() >= 32 && word.bytes().all(|byte| byte.is_ascii_hexdigit()))
+    part.split(['-', '.', ':'])
+        .find(|word| word.len() >= 32 && word.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
 fn pod_id(part: &str) -> Option<&str> {
     let id = part.rsplit_once("pod")?.1.get(..8)?;
-    id.bytes().all(|byte| byte.is_ascii_hexdigit()).then_some(id)
+    id.bytes()
+        .all(|byte| byte.is_ascii_hexdigit())
+        .then_some(id)
 }
 
 /// Whether `path` is `ancestor` or lies below it.
 pub fn is_under(path: &str, ancestor: &str) -> bool {
-    path.strip_prefix(ancestor.trim_end_matches('/')).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    path.strip_prefix(ancestor.trim_end_matches('/'))
+        .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
 #[cfg(test)]
@@ -40,12 +59,27 @@ mod tests {
         for (path, name) in [
             ("/".to_owned(), "/"),
             ("/system.slice/mysql.service".into(), "mysql"),
-            ("/system.slice/systemd\\x2dudevd.service/udev".into(), "systemd-udevd"),
-            ("/user.slice/user-1000.slice/session-3.scope".into(), "session-3"),
+            (
+                "/system.slice/systemd\\x2dudevd.service/udev".into(),
+                "systemd-udevd",
+            ),
+            (
+                "/user.slice/user-1000.slice/session-3.scope".into(),
+                "session-3",
+            ),
             (format!("/docker/{id}"), "docker:3f2a9c1b7d4e"),
-            (format!("/system.slice/docker-{id}.scope"), "docker:3f2a9c1b7d4e"),
-            (format!("/kubepods/burstable/pod1a2b3c4d-1111-2222/{id}"), "pod:1a2b3c4d/3f2a9c"),
-            (format!("/kubepods.slice/kubepods-pod1a2b3c4d_11.slice/cri-containerd-{id}.scope"), "pod:1a2b3c4d/3f2a9c"),
+            (
+                format!("/system.slice/docker-{id}.scope"),
+                "docker:3f2a9c1b7d4e",
+            ),
+            (
+                format!("/kubepods/burstable/pod1a2b3c4d-1111-2222/{id}"),
+                "pod:1a2b3c4d/3f2a9c",
+            ),
+            (
+                format!("/kubepods.slice/kubepods-pod1a2b3c4d_11.slice/cri-containerd-{id}.scope"),
+                "pod:1a2b3c4d/3f2a9c",
+            ),
             ("/batch/nightly".into(), "nightly"),
         ] {
             assert_eq!(short_name(&path), name);

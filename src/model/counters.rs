@@ -21,8 +21,15 @@ pub enum Group {
 }
 
 impl Group {
-    pub const ALL: [Self; 7] =
-        [Self::Ipc, Self::DtlbWalks, Self::ItlbWalks, Self::DtlbCycles, Self::ItlbCycles, Self::Llc, Self::SharedLlc];
+    pub const ALL: [Self; 7] = [
+        Self::Ipc,
+        Self::DtlbWalks,
+        Self::ItlbWalks,
+        Self::DtlbCycles,
+        Self::ItlbCycles,
+        Self::Llc,
+        Self::SharedLlc,
+    ];
 
     pub fn gap(self) -> Gap {
         match self {
@@ -72,10 +79,13 @@ pub struct Counters {
     pub llc_hit_pct: Value,
 }
 
-const NEVER_RAN: Reason = Reason::Fixed("the counters were never scheduled: something else holds the PMU");
-const DEAD: Reason = Reason::Fixed("the event opens but does not count, as happens in virtual machines");
+const NEVER_RAN: Reason =
+    Reason::Fixed("the counters were never scheduled: something else holds the PMU");
+const DEAD: Reason =
+    Reason::Fixed("the event opens but does not count, as happens in virtual machines");
 const NO_ACTIVITY: Reason = Reason::Fixed("nothing ran to be counted");
-const SHARED: Reason = Reason::Fixed("this cache is counted per core complex, so only the host has a figure");
+const SHARED: Reason =
+    Reason::Fixed("this cache is counted per core complex, so only the host has a figure");
 
 /// Scaled totals of one group over some CPUs.
 #[derive(Clone, Copy, Default)]
@@ -94,10 +104,18 @@ pub struct CounterReader<'a> {
 impl<'a> CounterReader<'a> {
     pub fn new(sample: &'a Sample) -> Self {
         let all: Vec<&CpuSample> = sample.cpus.iter().collect();
-        let busy_ns: f64 = all.iter().filter_map(|cpu| cpu.busy_ns).map(|ns| ns as f64).sum();
-        let is_dead =
-            |group: &Group| totals(&all, *group).is_some_and(|sum| sum.is_ok_and(|t| is_dead(*group, t, busy_ns)));
-        Self { sample, dead: Group::ALL.into_iter().filter(is_dead).collect() }
+        let busy_ns: f64 = all
+            .iter()
+            .filter_map(|cpu| cpu.busy_ns)
+            .map(|ns| ns as f64)
+            .sum();
+        let is_dead = |group: &Group| {
+            totals(&all, *group).is_some_and(|sum| sum.is_ok_and(|t| is_dead(*group, t, busy_ns)))
+        };
+        Self {
+            sample,
+            dead: Group::ALL.into_iter().filter(is_dead).collect(),
+        }
     }
 
     pub fn figures(&self, cpus: &[&CpuSample]) -> Counters {
@@ -106,16 +124,31 @@ impl<'a> CounterReader<'a> {
             Some(found) => found,
             None => Err(self.sample.why_missing(group.gap())),
         };
-        let has_shared_llc =
-            || self.sample.cpus.iter().flat_map(|cpu| &cpu.counters).any(|r| r.group == Group::SharedLlc);
+        let has_shared_llc = || {
+            self.sample
+                .cpus
+                .iter()
+                .flat_map(|cpu| &cpu.counters)
+                .any(|r| r.group == Group::SharedLlc)
+        };
         let llc = match group(Group::Llc) {
-            Err(_) if cpus.len() == self.sample.cpus.len() && has_shared_llc() => group(Group::SharedLlc),
+            Err(_) if cpus.len() == self.sample.cpus.len() && has_shared_llc() => {
+                group(Group::SharedLlc)
+            }
             Err(_) if !self.sample.gaps.contains_key(&Gap::Llc) && has_shared_llc() => Err(SHARED),
             own => own,
         };
-        let [ipc, dtlb, itlb, dtlb_cycles, itlb_cycles] =
-            [Group::Ipc, Group::DtlbWalks, Group::ItlbWalks, Group::DtlbCycles, Group::ItlbCycles].map(group);
-        let events = |totals: &Result<Totals, Reason>| totals.clone().and_then(|t| measured(t.events, t.quality));
+        let [ipc, dtlb, itlb, dtlb_cycles, itlb_cycles] = [
+            Group::Ipc,
+            Group::DtlbWalks,
+            Group::ItlbWalks,
+            Group::DtlbCycles,
+            Group::ItlbCycles,
+        ]
+        .map(group);
+        let events = |totals: &Result<Totals, Reason>| {
+            totals.clone().and_then(|t| measured(t.events, t.quality))
+        };
         let ratio = |totals: &Result<Totals, Reason>, scale: f64| match totals.clone()? {
             t if t.base > 0.0 => measured(scale * t.events / t.base, t.quality),
             _ => Err(NO_ACTIVITY),
@@ -133,7 +166,10 @@ impl<'a> CounterReader<'a> {
             dtlb_walk_pct: ratio(&dtlb_cycles, 100.0),
             itlb_walk_pct: ratio(&itlb_cycles, 100.0),
             // Prefetches can make misses exceed references.
-            llc_hit_pct: ratio(&llc, 100.0).map(|miss| Measured { value: (100.0 - miss.value).max(0.0), ..miss }),
+            llc_hit_pct: ratio(&llc, 100.0).map(|miss| Measured {
+                value: (100.0 - miss.value).max(0.0),
+                ..miss
+            }),
         }
     }
 }
@@ -142,7 +178,11 @@ impl<'a> CounterReader<'a> {
 fn totals(cpus: &[&CpuSample], group: Group) -> Option<Result<Totals, Reason>> {
     let mut sum = Totals::default();
     let (mut opened, mut ran) = (0, 0);
-    for reading in cpus.iter().flat_map(|cpu| &cpu.counters).filter(|reading| reading.group == group) {
+    for reading in cpus
+        .iter()
+        .flat_map(|cpu| &cpu.counters)
+        .filter(|reading| reading.group == group)
+    {
         opened += 1;
         if reading.running_ns > 0 {
             ran += 1;
@@ -154,7 +194,13 @@ fn totals(cpus: &[&CpuSample], group: Group) -> Option<Result<Totals, Reason>> {
             }
         }
     }
-    if ran < if group == Group::SharedLlc { opened } else { cpus.len() } {
+    if ran
+        < if group == Group::SharedLlc {
+            opened
+        } else {
+            cpus.len()
+        }
+    {
         sum.quality = Quality::Partial;
     }
     (opened > 0).then_some(if ran > 0 { Ok(sum) } else { Err(NEVER_RAN) })
@@ -180,13 +226,20 @@ mod tests {
 
     fn figures(per_cpu: &[&[Reading]]) -> Counters {
         let mut sample = sample(per_cpu.len() as u32, vec![process(1, "busy", 100.0, &[])]);
-        sample.cpus.iter_mut().zip(per_cpu).for_each(|(cpu, readings)| cpu.counters = readings.to_vec());
+        sample
+            .cpus
+            .iter_mut()
+            .zip(per_cpu)
+            .for_each(|(cpu, readings)| cpu.counters = readings.to_vec());
         CounterReader::new(&sample).figures(&sample.cpus.iter().collect::<Vec<_>>())
     }
 
     #[test]
     fn a_multiplexed_group_is_scaled_and_marked() {
-        let quarter = Reading { running_ns: 250_000_000, ..reading(Group::Ipc, 500_000_000, 250_000_000) };
+        let quarter = Reading {
+            running_ns: 250_000_000,
+            ..reading(Group::Ipc, 500_000_000, 250_000_000)
+        };
         let found = figures(&[&[quarter]]);
         assert_eq!(found.cycles, measured(2e9, Quality::Scaled));
         assert_eq!(number(&found.ipc), Some(0.5));
@@ -195,33 +248,67 @@ mod tests {
     #[test]
     fn groups_that_never_ran_or_never_moved_are_unavailable() {
         let live = reading(Group::Ipc, 2_000_000_000, 1_000_000_000);
-        assert_eq!(figures(&[&[Reading { running_ns: 0, ..live }]]).ipc, Err(NEVER_RAN));
+        assert_eq!(
+            figures(&[&[Reading {
+                running_ns: 0,
+                ..live
+            }]])
+            .ipc,
+            Err(NEVER_RAN)
+        );
         assert_eq!(figures(&[&[reading(Group::Ipc, 900, 800)]]).ipc, Err(DEAD));
-        assert_eq!(figures(&[&[live, reading(Group::DtlbWalks, 1_000_000_000, 0)]]).dtlb_walks, Err(DEAD));
-        assert_eq!(figures(&[&[live], &[]]).cycles, measured(2e9, Quality::Partial));
+        assert_eq!(
+            figures(&[&[live, reading(Group::DtlbWalks, 1_000_000_000, 0)]]).dtlb_walks,
+            Err(DEAD)
+        );
+        assert_eq!(
+            figures(&[&[live], &[]]).cycles,
+            measured(2e9, Quality::Partial)
+        );
     }
 
     #[test]
     fn the_hit_ratio_stays_at_or_above_zero_and_a_shared_cache_covers_the_host() {
-        assert_eq!(number(&figures(&[&[reading(Group::Llc, 100, 120)]]).llc_hit_pct), Some(0.0));
-        assert_eq!(figures(&[&[reading(Group::SharedLlc, 100, 25)], &[]]).llc_hit_pct, measured(75.0, Quality::Exact));
+        assert_eq!(
+            number(&figures(&[&[reading(Group::Llc, 100, 120)]]).llc_hit_pct),
+            Some(0.0)
+        );
+        assert_eq!(
+            figures(&[&[reading(Group::SharedLlc, 100, 25)], &[]]).llc_hit_pct,
+            measured(75.0, Quality::Exact)
+        );
     }
 
     #[test]
     fn ratios_match_tlbstat_on_greggs_runs() {
-        let Some(rows) = shared_table("s1bench-tlbstat.tsv") else { return };
+        let Some(rows) = shared_table("s1bench-tlbstat.tsv") else {
+            return;
+        };
         for row in rows {
             let field = |name: &str| row[name].parse::<f64>().unwrap();
             let thousands = |name: &str| field(name) as u64 * 1000;
             let found = figures(&[&[
                 reading(Group::Ipc, thousands("K_CYCLES"), thousands("K_INSTR")),
-                reading(Group::DtlbCycles, thousands("K_CYCLES"), thousands("K_DTLBCYC")),
-                reading(Group::ItlbCycles, thousands("K_CYCLES"), thousands("K_ITLBCYC")),
+                reading(
+                    Group::DtlbCycles,
+                    thousands("K_CYCLES"),
+                    thousands("K_DTLBCYC"),
+                ),
+                reading(
+                    Group::ItlbCycles,
+                    thousands("K_CYCLES"),
+                    thousands("K_ITLBCYC"),
+                ),
             ]]);
-            for (ours, name) in
-                [(found.ipc, "IPC"), (found.dtlb_walk_pct, "DTLB_pct"), (found.itlb_walk_pct, "ITLB_pct")]
-            {
-                assert!((number(&ours).unwrap() - field(name)).abs() < 0.011, "{name} of {row:?}: {ours:?}");
+            for (ours, name) in [
+                (found.ipc, "IPC"),
+                (found.dtlb_walk_pct, "DTLB_pct"),
+                (found.itlb_walk_pct, "ITLB_pct"),
+            ] {
+                assert!(
+                    (number(&ours).unwrap() - field(name)).abs() < 0.011,
+                    "{name} of {row:?}: {ours:?}"
+                );
             }
         }
     }

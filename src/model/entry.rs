@@ -82,7 +82,10 @@ impl PerEntry<f64> {
     }
 
     pub fn syscalls(&self) -> f64 {
-        self.iter().filter(|(entry, _)| entry.is_syscall()).map(|(_, amount)| amount).sum()
+        self.iter()
+            .filter(|(entry, _)| entry.is_syscall())
+            .map(|(_, amount)| amount)
+            .sum()
     }
 }
 

@@ -76,9 +76,18 @@ impl Cpu {
     /// The model without its trademarks and clock: `Xeon E5-2686 v4`.
     pub fn short_name(&self) -> String {
         let name = self.name.as_deref().unwrap_or("unknown CPU");
-        let name = name.split('@').next().unwrap_or(name).replace("(R)", "").replace("(TM)", "");
-        let is_filler = |word: &&str| matches!(*word, "CPU" | "Processor" | "Intel") || word.ends_with("-Core");
-        name.split_whitespace().filter(|word| !is_filler(word)).collect::<Vec<_>>().join(" ")
+        let name = name
+            .split('@')
+            .next()
+            .unwrap_or(name)
+            .replace("(R)", "")
+            .replace("(TM)", "");
+        let is_filler =
+            |word: &&str| matches!(*word, "CPU" | "Processor" | "Intel") || word.ends_with("-Core");
+        name.split_whitespace()
+            .filter(|word| !is_filler(word))
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 }
 
@@ -121,7 +130,11 @@ pub struct Host {
 
 impl Host {
     pub fn tlb(&self) -> Tlb {
-        if self.pcid == Some(false) || self.pcid_unused { Tlb::Flushed } else { Tlb::Kept }
+        if self.pcid == Some(false) || self.pcid_unused {
+            Tlb::Flushed
+        } else {
+            Tlb::Kept
+        }
     }
 
     /// Whether each kernel entry empties the TLB on this host as it runs now.
@@ -152,17 +165,42 @@ impl Host {
     /// What differs in the things that set an entry's cost, KPTI itself apart.
     pub fn cost_changes(&self, other: &Self) -> Vec<HostChange> {
         let cpu = |host: &Self| match host.cpu.x86 {
-            Some(id) => format!("{} (family {}, model {})", host.cpu.short_name(), id.family, id.model),
+            Some(id) => format!(
+                "{} (family {}, model {})",
+                host.cpu.short_name(),
+                id.family,
+                id.model
+            ),
             None => host.cpu.short_name(),
         };
         let mut changes = Vec::new();
-        changes.extend(HostChange::between("CPU", Some(&cpu(self)), Some(&cpu(other))));
-        changes.extend(HostChange::between("kernel", self.kernel.as_deref(), other.kernel.as_deref()));
-        changes.extend(HostChange::between("PCID", Some(self.pcid_label()), Some(other.pcid_label())));
-        let names: std::collections::BTreeSet<_> = self.mitigations.keys().chain(other.mitigations.keys()).collect();
+        changes.extend(HostChange::between(
+            "CPU",
+            Some(&cpu(self)),
+            Some(&cpu(other)),
+        ));
+        changes.extend(HostChange::between(
+            "kernel",
+            self.kernel.as_deref(),
+            other.kernel.as_deref(),
+        ));
+        changes.extend(HostChange::between(
+            "PCID",
+            Some(self.pcid_label()),
+            Some(other.pcid_label()),
+        ));
+        let names: std::collections::BTreeSet<_> = self
+            .mitigations
+            .keys()
+            .chain(other.mitigations.keys())
+            .collect();
         for name in names.into_iter().filter(|name| *name != "meltdown") {
             let (before, after) = (self.mitigations.get(name), other.mitigations.get(name));
-            changes.extend(HostChange::between(name, before.map(String::as_str), after.map(String::as_str)));
+            changes.extend(HostChange::between(
+                name,
+                before.map(String::as_str),
+                after.map(String::as_str),
+            ));
         }
         changes
     }

@@ -68,23 +68,33 @@ pub fn timestamp(unix_ms: u64) -> String {
 
 /// `HH:MM:SS` at the given offset from UTC.
 pub fn clock(unix_ms: u64, utc_offset_s: i64) -> String {
-    let second = ((unix_ms / 1000) as i64).saturating_add(utc_offset_s).rem_euclid(86_400);
-    format!("{:02}:{:02}:{:02}", second / 3600, second / 60 % 60, second % 60)
+    let second = ((unix_ms / 1000) as i64)
+        .saturating_add(utc_offset_s)
+        .rem_euclid(86_400);
+    format!(
+        "{:02}:{:02}:{:02}",
+        second / 3600,
+        second / 60 % 60,
+        second % 60
+    )
 }
 
 /// Sorted CPU numbers in the kernel's list form: `0-3,8`.
 pub fn cpu_list(cpus: &[u32]) -> String {
-    let runs = cpus.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
+    let runs = cpus
+        .chunk_by(|a, b| a.checked_add(1) == Some(*b))
+        .map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        });
     runs.collect::<Vec<_>>().join(",")
 }
 
 /// Spells out whatever a terminal would obey instead of showing.
 pub fn printable(text: &str) -> Cow<'_, str> {
     fn is_unsafe(c: char) -> bool {
-        c.is_control() || matches!(c, '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        c.is_control()
+            || matches!(c, '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
     }
     if !text.contains(is_unsafe) {
         return Cow::Borrowed(text);
@@ -119,18 +129,32 @@ mod tests {
 
     #[test]
     fn counts_fit_four_characters_across_each_boundary() {
-        let shown = [0.0, 0.04, 96.0, 999.4, 999.6, 9_949.0, 9_951.0, 999_600.0, 1.2e6].map(count);
-        assert_eq!(shown, ["0", "0.1", "96", "999", "1.0k", "9.9k", "10k", "1.0M", "1.2M"]);
+        let shown = [
+            0.0, 0.04, 96.0, 999.4, 999.6, 9_949.0, 9_951.0, 999_600.0, 1.2e6,
+        ]
+        .map(count);
+        assert_eq!(
+            shown,
+            [
+                "0", "0.1", "96", "999", "1.0k", "9.9k", "10k", "1.0M", "1.2M"
+            ]
+        );
     }
 
     #[test]
     fn a_small_share_is_not_shown_as_zero() {
-        assert_eq!([0.0, 0.001, 0.04, 5.12, 81.4].map(percent), ["0", "<.01", "0.04", "5.1", "81"]);
+        assert_eq!(
+            [0.0, 0.001, 0.04, 5.12, 81.4].map(percent),
+            ["0", "<.01", "0.04", "5.1", "81"]
+        );
     }
 
     #[test]
     fn outside_text_cannot_drive_a_terminal() {
-        assert_eq!(printable("a\x1b[2J\n\u{9b}\u{202e}é"), "a\\x1b[2J\\n\\u{9b}\\u{202e}é");
+        assert_eq!(
+            printable("a\x1b[2J\n\u{9b}\u{202e}é"),
+            "a\\x1b[2J\\n\\u{9b}\\u{202e}é"
+        );
         assert_eq!(text_from_bytes(b"a\xff\xc3"), "a\\xff\\xc3");
     }
 

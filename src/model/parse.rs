@@ -19,18 +19,27 @@ fn number_and_unit(text: &str) -> Parsed<(f64, &str)> {
     let belongs = |at: usize| match bytes[at] {
         b'0'..=b'9' | b'.' | b',' | b'_' => true,
         b' ' | b'\'' => is_digit(at + 1),
-        b'e' | b'E' => at > 0 && (is_digit(at + 1) || matches!(bytes.get(at + 1), Some(b'+' | b'-'))),
+        b'e' | b'E' => {
+            at > 0 && (is_digit(at + 1) || matches!(bytes.get(at + 1), Some(b'+' | b'-')))
+        }
         b'+' | b'-' => at > 0 && bytes[at - 1].eq_ignore_ascii_case(&b'e'),
         _ => false,
     };
-    let (digits, unit) = text.split_at((0..bytes.len()).find(|&at| !belongs(at)).unwrap_or(bytes.len()));
+    let (digits, unit) = text.split_at(
+        (0..bytes.len())
+            .find(|&at| !belongs(at))
+            .unwrap_or(bytes.len()),
+    );
     let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
     let separators = [',', ' ', '\''];
     let mut groups = whole.split(separators);
     let first = groups.next().unwrap_or_default();
-    let in_thousands = (1..=3).contains(&first.len()) && !first.starts_with('0') && groups.all(|g| g.len() == 3);
+    let in_thousands =
+        (1..=3).contains(&first.len()) && !first.starts_with('0') && groups.all(|g| g.len() == 3);
     if fraction.contains(separators) || (whole.contains(separators) && !in_thousands) {
-        return Err(format!("'{digits}' is ambiguous: use a point for decimals and commas for thousands only"));
+        return Err(format!(
+            "'{digits}' is ambiguous: use a point for decimals and commas for thousands only"
+        ));
     }
     match digits.replace([',', '_', ' ', '\''], "").parse::<f64>() {
         Ok(number) if number.is_finite() => Ok((number, unit.trim())),
@@ -41,14 +50,21 @@ fn number_and_unit(text: &str) -> Parsed<(f64, &str)> {
 /// Events per second: `50k`, `1.2M`, `75,000`, `2e5/s`.
 pub fn rate(text: &str) -> Parsed<f64> {
     let (number, unit) = number_and_unit(text)?;
-    let unit = ["/sec", "/s"].iter().find_map(|per| unit.strip_suffix(per)).unwrap_or(unit);
+    let unit = ["/sec", "/s"]
+        .iter()
+        .find_map(|per| unit.strip_suffix(per))
+        .unwrap_or(unit);
     let scale = match unit.trim() {
         "" => 1.0,
         "k" | "K" => 1e3,
         "M" => 1e6,
         "G" => 1e9,
         "m" => return Err("'m' is ambiguous: write M for million".into()),
-        other => return Err(format!("'{other}' is no unit of rate: write it like 50k or 1.2M")),
+        other => {
+            return Err(format!(
+                "'{other}' is no unit of rate: write it like 50k or 1.2M"
+            ));
+        }
     };
     match number * scale {
         per_s if per_s <= 1e12 => Ok(per_s),
@@ -60,16 +76,25 @@ pub fn rate(text: &str) -> Parsed<f64> {
 pub fn size(text: &str) -> Parsed<u64> {
     let (number, unit) = number_and_unit(text)?;
     let lower = unit.to_ascii_lowercase();
-    let power = |letter: &str| ["k", "m", "g", "t"].iter().zip(1..).find(|(l, _)| **l == letter).map(|(_, p)| p);
+    let power = |letter: &str| {
+        ["k", "m", "g", "t"]
+            .iter()
+            .zip(1..)
+            .find(|(l, _)| **l == letter)
+            .map(|(_, p)| p)
+    };
     let scale = match (lower.as_str(), lower.split_at_checked(1)) {
         ("" | "b" | "byte" | "bytes", _) => Some(1.0),
         (_, Some((letter, "" | "i" | "ib"))) => power(letter).map(|p| 1024f64.powi(p)),
         (_, Some((letter, "b"))) => power(letter).map(|p| 1000f64.powi(p)),
         _ => None,
     };
-    let scale = scale.ok_or_else(|| format!("'{unit}' is no unit of size: write it like 100MB or 2GiB"))?;
+    let scale =
+        scale.ok_or_else(|| format!("'{unit}' is no unit of size: write it like 100MB or 2GiB"))?;
     match number * scale {
-        bytes if bytes > 0.0 && bytes < 1.0 => Err("it is less than a byte: add a unit, like 0.5MB".into()),
+        bytes if bytes > 0.0 && bytes < 1.0 => {
+            Err("it is less than a byte: add a unit, like 0.5MB".into())
+        }
         bytes if bytes <= 1e15 => Ok(bytes.round() as u64),
         _ => Err("it is too large".into()),
     }
@@ -79,7 +104,10 @@ pub fn size(text: &str) -> Parsed<u64> {
 pub fn duration(text: &str) -> Parsed<Duration> {
     const TEN_YEARS_S: f64 = 3.2e8;
     let (number, unit) = number_and_unit(text)?;
-    if unit.split(|c: char| !c.is_alphabetic()).any(|word| word == "M") {
+    if unit
+        .split(|c: char| !c.is_alphabetic())
+        .any(|word| word == "M")
+    {
         return Err("'M' is ambiguous: write min for minutes".into());
     }
     let spelled = match unit {
@@ -89,7 +117,11 @@ pub fn duration(text: &str) -> Parsed<Duration> {
     };
     let parsed = humantime::parse_duration(&spelled)
         .map_err(|_| format!("'{unit}' is no unit of time: write it like 0.5, 500ms or 5min"))?;
-    let times = if unit.contains(|c: char| c.is_ascii_digit()) { 1.0 } else { number };
+    let times = if unit.contains(|c: char| c.is_ascii_digit()) {
+        1.0
+    } else {
+        number
+    };
     match parsed.as_secs_f64() * times {
         seconds if seconds < 1e-6 => Err("it must be more than zero".into()),
         seconds if seconds > TEN_YEARS_S => Err("it is too long".into()),
@@ -102,7 +134,9 @@ pub fn percent(text: &str) -> Parsed<f64> {
     match number_and_unit(text)? {
         (pct, "" | "%") if pct > 0.0 && pct <= 100.0 => Ok(pct),
         (_, "" | "%") => Err("it must be above 0% and at most 100%".into()),
-        (_, unit) => Err(format!("'{unit}' is no percentage: write it like 1% or 0.5")),
+        (_, unit) => Err(format!(
+            "'{unit}' is no percentage: write it like 1% or 0.5"
+        )),
     }
 }
 
@@ -118,7 +152,10 @@ pub fn whole_count(text: &str) -> Parsed<u64> {
 pub fn cpu_list(text: &str) -> Parsed<Vec<u32>> {
     let cpu = |word: &str| match word.trim().parse::<u32>() {
         Ok(cpu) if cpu <= MAX_CPU => Ok(cpu),
-        _ => Err(format!("'{}' is no CPU number: write a list like 0-3,8", word.trim())),
+        _ => Err(format!(
+            "'{}' is no CPU number: write a list like 0-3,8",
+            word.trim()
+        )),
     };
     let mut cpus = std::collections::BTreeSet::new();
     for part in text.split(',') {
@@ -141,9 +178,15 @@ pub fn pid(text: &str) -> Parsed<u32> {
 
 /// Pids parted by commas or spaces, as `pgrep` and `pidof` print them.
 pub fn pid_list(text: &str) -> Parsed<Vec<u32>> {
-    let words = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
+    let words = text
+        .split(|c: char| c == ',' || c.is_whitespace())
+        .filter(|word| !word.is_empty());
     let pids = words.map(pid).collect::<Parsed<Vec<_>>>()?;
-    if pids.is_empty() { Err("no pid was given".into()) } else { Ok(pids) }
+    if pids.is_empty() {
+        Err("no pid was given".into())
+    } else {
+        Ok(pids)
+    }
 }
 
 /// Two rates above zero, `BEFORE,AFTER`. Thousands commas are read where only one split is possible.
@@ -170,9 +213,10 @@ mod tests {
 
     #[test]
     fn rates_in_each_ordinary_spelling() {
-        for text in
-            ["75000", "75,000", "75k", "75K", " 75 k ", "0.075M", "7.5e4", "75_000", "75 000", "75k/s", "+75000"]
-        {
+        for text in [
+            "75000", "75,000", "75k", "75K", " 75 k ", "0.075M", "7.5e4", "75_000", "75 000",
+            "75k/s", "+75000",
+        ] {
             assert_eq!(rate(text), Ok(75_000.0), "{text}");
         }
     }
@@ -180,7 +224,10 @@ mod tests {
     #[test]
     fn ambiguous_spellings_are_refused_by_name() {
         for text in ["1,5", "0,500", "1.200,5", "12,34k", "5m"] {
-            assert!(rate(text).is_err_and(|why| why.contains("ambiguous")), "{text}");
+            assert!(
+                rate(text).is_err_and(|why| why.contains("ambiguous")),
+                "{text}"
+            );
         }
         assert!(duration("5M").is_err_and(|why| why.contains("ambiguous")));
         for text in ["", "-1", "nan", "inf", "1e999", "k", "1.2.3", "5 apples"] {
@@ -190,12 +237,20 @@ mod tests {
 
     #[test]
     fn sizes_times_and_percentages() {
-        let sizes = ["100MB", "100 mb", "100MiB", "100M", "1.5k", "512"].map(|text| size(text).unwrap());
-        assert_eq!(sizes, [100_000_000, 100_000_000, 100 << 20, 100 << 20, 1536, 512]);
-        let times = ["0.5", ".5s", "500ms", "2 min", "1h30m", "1.5H"].map(|text| duration(text).unwrap().as_millis());
+        let sizes =
+            ["100MB", "100 mb", "100MiB", "100M", "1.5k", "512"].map(|text| size(text).unwrap());
+        assert_eq!(
+            sizes,
+            [100_000_000, 100_000_000, 100 << 20, 100 << 20, 1536, 512]
+        );
+        let times = ["0.5", ".5s", "500ms", "2 min", "1h30m", "1.5H"]
+            .map(|text| duration(text).unwrap().as_millis());
         assert_eq!(times, [500, 500, 500, 120_000, 5_400_000, 5_400_000]);
         assert!(duration("0").is_err());
-        assert_eq!([percent("1%"), percent("0.5"), percent("2 %")], [Ok(1.0), Ok(0.5), Ok(2.0)]);
+        assert_eq!(
+            [percent("1%"), percent("0.5"), percent("2 %")],
+            [Ok(1.0), Ok(0.5), Ok(2.0)]
+        );
         assert!(percent("0").is_err() && percent("101").is_err());
     }
 

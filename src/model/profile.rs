@@ -81,7 +81,11 @@ impl SweepPoint {
 
     /// The small pages that these reads touch.
     pub fn pages(&self) -> f64 {
-        let reads_per_page = if self.series.pattern == Pattern::Hot { 1.0 } else { 64.0 };
+        let reads_per_page = if self.series.pattern == Pattern::Hot {
+            1.0
+        } else {
+            64.0
+        };
         (f64::from(self.reads) / reads_per_page).min(self.series.working_set_bytes as f64 / 4096.0)
     }
 }
@@ -101,18 +105,34 @@ impl Profile {
                 && (16.0..=256.0).contains(&point.pages())
         };
         let per_page = |point: &SweepPoint| Some(point.refill_ns(&self.host)? / point.pages());
-        median(self.sweep.iter().filter(fits).filter_map(per_page).collect()).filter(|ns| *ns > 0.0)
+        median(
+            self.sweep
+                .iter()
+                .filter(fits)
+                .filter_map(per_page)
+                .collect(),
+        )
+        .filter(|ns| *ns > 0.0)
     }
 
     /// What a stretch of varied code takes with the TLB warm, and what a flush adds to it.
     pub fn cold_code(&self) -> Option<(f64, f64)> {
-        let point = self.sweep.iter().find(|point| point.series.pattern == Pattern::Code && point.reads > 0)?;
-        Some((point.after_nothing_ns, point.refill_ns(&self.host)?)).filter(|(warm_ns, _)| *warm_ns >= 1.0)
+        let point = self
+            .sweep
+            .iter()
+            .find(|point| point.series.pattern == Pattern::Code && point.reads > 0)?;
+        Some((point.after_nothing_ns, point.refill_ns(&self.host)?))
+            .filter(|(warm_ns, _)| *warm_ns >= 1.0)
     }
 
     /// The median noise of the entry timings.
     pub fn noise_pct(&self) -> Option<f64> {
-        median(self.entries.values().map(|timing| timing.noise_pct).collect())
+        median(
+            self.entries
+                .values()
+                .map(|timing| timing.noise_pct)
+                .collect(),
+        )
     }
 
     /// Why this profile does not describe `host`, if it doesn't.
@@ -120,7 +140,11 @@ impl Profile {
         let mut changes = self.host.cost_changes(host);
         // An unprivileged run on arm64 can't tell KPTI's state, which is no change of state.
         if self.host.kpti != KptiState::Unknown && host.kpti != KptiState::Unknown {
-            changes.extend(HostChange::between("KPTI", Some(self.host.kpti.name()), Some(host.kpti.name())));
+            changes.extend(HostChange::between(
+                "KPTI",
+                Some(self.host.kpti.name()),
+                Some(host.kpti.name()),
+            ));
         }
         describe(&changes)
     }
@@ -128,13 +152,22 @@ impl Profile {
     /// Why this profile can't be the baseline without KPTI for `host`, if it can't.
     pub fn unfit_as_baseline(&self, host: &Host) -> Option<String> {
         if self.host.kpti != KptiState::Off {
-            return Some(format!("it was made with KPTI {}; make one on a boot with pti=off", self.host.kpti.name()));
+            return Some(format!(
+                "it was made with KPTI {}; make one on a boot with pti=off",
+                self.host.kpti.name()
+            ));
         }
         if let Some(changes) = describe(&self.host.cost_changes(host)) {
-            return Some(format!("{changes}, and that difference would be charged to KPTI; change only pti=off"));
+            return Some(format!(
+                "{changes}, and that difference would be charged to KPTI; change only pti=off"
+            ));
         }
-        (host.kpti != KptiState::On)
-            .then(|| format!("KPTI is {} on this host, so there is no difference to price", host.kpti.name()))
+        (host.kpti != KptiState::On).then(|| {
+            format!(
+                "KPTI is {} on this host, so there is no difference to price",
+                host.kpti.name()
+            )
+        })
     }
 
     /// Why the figures can't be used, if they can't.
@@ -143,11 +176,20 @@ impl Profile {
         if !self.entry_ns(Entry::Null).is_some_and(|ns| ns > 0.0) {
             return Some("it has no time for the null syscall".into());
         }
-        if let Some((entry, _)) = self.entries.iter().find(|(_, t)| !is_time(t.ns) || !is_time(t.noise_pct)) {
+        if let Some((entry, _)) = self
+            .entries
+            .iter()
+            .find(|(_, t)| !is_time(t.ns) || !is_time(t.noise_pct))
+        {
             return Some(format!("its time for '{}' is out of range", entry.label()));
         }
-        let mut times =
-            self.sweep.iter().flat_map(|p| [p.after_nothing_ns, p.after_syscall_ns, p.after_flush_ns.unwrap_or(0.0)]);
+        let mut times = self.sweep.iter().flat_map(|p| {
+            [
+                p.after_nothing_ns,
+                p.after_syscall_ns,
+                p.after_flush_ns.unwrap_or(0.0),
+            ]
+        });
         if !times.all(is_time) {
             return Some("a time in its sweep is out of range".into());
         }
@@ -163,9 +205,18 @@ fn describe(changes: &[HostChange]) -> Option<String> {
     let first = changes.first()?;
     let more = match &changes[1..] {
         [] => String::new(),
-        rest => format!(" (also different: {})", rest.iter().map(|c| c.what.as_str()).collect::<Vec<_>>().join(", ")),
+        rest => format!(
+            " (also different: {})",
+            rest.iter()
+                .map(|c| c.what.as_str())
+                .collect::<Vec<_>>()
+                .join(", ")
+        ),
     };
-    Some(format!("{} was '{}' and is '{}' here{more}", first.what, first.before, first.after))
+    Some(format!(
+        "{} was '{}' and is '{}' here{more}",
+        first.what, first.before, first.after
+    ))
 }
 
 pub fn median(mut values: Vec<f64>) -> Option<f64> {
@@ -183,17 +234,48 @@ mod tests {
     fn a_baseline_may_differ_in_kpti_alone() {
         let (on, mut off) = (host(KptiState::On, true), host(KptiState::Off, true));
         assert_eq!(profile(&off, 60.0, 10.0).unfit_as_baseline(&on), None);
-        assert!(profile(&on, 60.0, 10.0).unfit_as_baseline(&on).unwrap().contains("KPTI on"));
-        off.mitigations.insert("spectre_v2".into(), "Vulnerable".into());
-        assert!(profile(&off, 60.0, 10.0).unfit_as_baseline(&on).unwrap().contains("spectre_v2"));
+        assert!(
+            profile(&on, 60.0, 10.0)
+                .unfit_as_baseline(&on)
+                .unwrap()
+                .contains("KPTI on")
+        );
+        off.mitigations
+            .insert("spectre_v2".into(), "Vulnerable".into());
+        assert!(
+            profile(&off, 60.0, 10.0)
+                .unfit_as_baseline(&on)
+                .unwrap()
+                .contains("spectre_v2")
+        );
     }
 
     #[test]
     fn a_profile_goes_stale_with_the_kernel_or_kpti_but_not_the_hostname() {
         let here = host(KptiState::On, true);
         let made = profile(&here, 200.0, 10.0);
-        assert_eq!(made.mismatch(&Host { hostname: Some("twin".into()), ..here.clone() }), None);
-        assert!(made.mismatch(&Host { kernel: Some("9.9".into()), ..here.clone() }).unwrap().contains("kernel"));
-        assert!(made.mismatch(&Host { kpti: KptiState::Off, ..here }).unwrap().contains("KPTI"));
+        assert_eq!(
+            made.mismatch(&Host {
+                hostname: Some("twin".into()),
+                ..here.clone()
+            }),
+            None
+        );
+        assert!(
+            made.mismatch(&Host {
+                kernel: Some("9.9".into()),
+                ..here.clone()
+            })
+            .unwrap()
+            .contains("kernel")
+        );
+        assert!(
+            made.mismatch(&Host {
+                kpti: KptiState::Off,
+                ..here
+            })
+            .unwrap()
+            .contains("KPTI")
+        );
     }
 }

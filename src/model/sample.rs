@@ -29,14 +29,20 @@ impl Sample {
     /// The share of the CPU time that went to processes whose syscalls are unknown.
     pub fn unseen_share(&self) -> f64 {
         let cpu_ns = |process: &ProcessSample| process.cpu_ns.unwrap_or(0) as f64;
-        let unseen_ns: f64 = self.processes.iter().filter(|process| process.syscalls.is_none()).map(cpu_ns).sum();
+        let unseen_ns: f64 = self
+            .processes
+            .iter()
+            .filter(|process| process.syscalls.is_none())
+            .map(cpu_ns)
+            .sum();
         unseen_ns / self.processes.iter().map(cpu_ns).sum::<f64>().max(1.0)
     }
 
     pub fn why_missing(&self, gap: Gap) -> Reason {
-        self.gaps
-            .get(&gap)
-            .map_or(Reason::Fixed("it was not counted in this interval"), |why| Reason::Found(why.clone()))
+        self.gaps.get(&gap).map_or(
+            Reason::Fixed("it was not counted in this interval"),
+            |why| Reason::Found(why.clone()),
+        )
     }
 }
 
@@ -64,7 +70,9 @@ pub struct Scope {
 
 impl Scope {
     pub fn has_cpu(&self, cpu: u32) -> bool {
-        self.cpus.as_ref().is_none_or(|cpus| cpus.binary_search(&cpu).is_ok())
+        self.cpus
+            .as_ref()
+            .is_none_or(|cpus| cpus.binary_search(&cpu).is_ok())
     }
 }
 
@@ -122,7 +130,9 @@ impl WorkingSet {
     /// The TLB entries that it takes to map the referenced memory.
     pub fn tlb_entries(&self) -> f64 {
         let resident = self.data_bytes as f64 + self.text_bytes as f64;
-        let huge_share = ((self.data_huge_bytes as f64 + self.text_huge_bytes as f64) / resident.max(1.0)).min(1.0);
+        let huge_share = ((self.data_huge_bytes as f64 + self.text_huge_bytes as f64)
+            / resident.max(1.0))
+        .min(1.0);
         self.referenced_bytes as f64 / 4096.0 * (1.0 - huge_share + huge_share / 512.0)
     }
 }
@@ -163,7 +173,12 @@ pub struct ProcessSample {
 
 impl ProcessSample {
     pub fn total_calls(&self) -> Option<u64> {
-        Some(self.syscalls.as_ref()?.iter().fold(0, |sum, count| count.calls.saturating_add(sum)))
+        Some(
+            self.syscalls
+                .as_ref()?
+                .iter()
+                .fold(0, |sum, count| count.calls.saturating_add(sum)),
+        )
     }
 }
 
@@ -190,10 +205,18 @@ pub struct CpuShare {
 impl CpuShare {
     /// `shares` is kept in order of CPU.
     pub fn find_or_add(shares: &mut Vec<Self>, cpu: u32) -> &mut Self {
-        let at = shares.binary_search_by_key(&cpu, |share| share.cpu).unwrap_or_else(|at| {
-            shares.insert(at, Self { cpu, ..Self::default() });
-            at
-        });
+        let at = shares
+            .binary_search_by_key(&cpu, |share| share.cpu)
+            .unwrap_or_else(|at| {
+                shares.insert(
+                    at,
+                    Self {
+                        cpu,
+                        ..Self::default()
+                    },
+                );
+                at
+            });
         &mut shares[at]
     }
 

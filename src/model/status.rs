@@ -10,18 +10,26 @@ pub struct Problem {
 
 impl Problem {
     pub fn new(why: impl Into<String>, cure: impl Into<String>) -> Self {
-        Self { why: why.into(), cure: Some(cure.into()) }
+        Self {
+            why: why.into(),
+            cure: Some(cure.into()),
+        }
     }
 
     pub fn incurable(why: impl Into<String>) -> Self {
-        Self { why: why.into(), cure: None }
+        Self {
+            why: why.into(),
+            cure: None,
+        }
     }
 }
 
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.why)?;
-        self.cure.as_ref().map_or(Ok(()), |cure| write!(f, "; {cure}"))
+        self.cure
+            .as_ref()
+            .map_or(Ok(()), |cure| write!(f, "; {cure}"))
     }
 }
 

@@ -24,13 +24,25 @@ pub struct SyscallId {
 }
 
 impl SyscallId {
-    pub const ANY_READ: Self = Self { abi: Abi::ProcIo, number: 0 };
-    pub const ANY_WRITE: Self = Self { abi: Abi::ProcIo, number: 1 };
-    pub const UNKNOWN: Self = Self { abi: Abi::Unknown, number: 0 };
+    pub const ANY_READ: Self = Self {
+        abi: Abi::ProcIo,
+        number: 0,
+    };
+    pub const ANY_WRITE: Self = Self {
+        abi: Abi::ProcIo,
+        number: 1,
+    };
+    pub const UNKNOWN: Self = Self {
+        abi: Abi::Unknown,
+        number: 0,
+    };
 
     /// The name, or `syscall_N` for a number that the table lacks.
     pub fn name(self) -> Cow<'static, str> {
-        self.known_name().map_or_else(|| Cow::Owned(format!("syscall_{}", self.number)), Cow::Borrowed)
+        self.known_name().map_or_else(
+            || Cow::Owned(format!("syscall_{}", self.number)),
+            Cow::Borrowed,
+        )
     }
 
     fn known_name(self) -> Option<&'static str> {
@@ -42,7 +54,11 @@ impl SyscallId {
             Abi::Aarch64 if number == 79 => Some("newfstatat"),
             Abi::Aarch64 => syscalls::aarch64::Sysno::new(number).map(|call| call.name()),
             Abi::Arm => syscalls::arm::Sysno::new(number).map(|call| call.name()),
-            Abi::ProcIo => Some(if number == 0 { "read-family" } else { "write-family" }),
+            Abi::ProcIo => Some(if number == 0 {
+                "read-family"
+            } else {
+                "write-family"
+            }),
             Abi::Unknown => Some("(unknown)"),
         }
     }
@@ -55,17 +71,24 @@ pub fn entry_for(name: &str, uses_sockets: bool) -> Entry {
         "read" | "write" | "readv" | "writev" if uses_sockets => Entry::Socket,
         "read" | "readv" | "pread64" | "preadv" | "preadv2" | "read-family" => Entry::Read,
         "write" | "writev" | "pwrite64" | "pwritev" | "pwritev2" | "write-family" => Entry::Write,
-        "splice" | "tee" | "vmsplice" | "ioctl" | "fcntl" | "fcntl64" | "flock" | "fstat" | "fstat64" => Entry::Pipe,
+        "splice" | "tee" | "vmsplice" | "ioctl" | "fcntl" | "fcntl64" | "flock" | "fstat"
+        | "fstat64" => Entry::Pipe,
         "close" | "open" | "openat" | "openat2" | "creat" => Entry::Open,
         "futex" | "futex_time64" | "futex_waitv" | "sched_yield" => Entry::Futex,
         "poll" | "ppoll" | "select" | "pselect6" | "nanosleep" | "clock_nanosleep" => Entry::Epoll,
         "mmap" | "mmap2" | "munmap" | "mprotect" | "madvise" | "mremap" | "brk" => Entry::Mmap,
-        "clone" | "clone3" | "fork" | "vfork" | "execve" | "exit" | "exit_group" | "wait4" => Entry::Socket,
-        "lseek" | "_llseek" | "time" | "gettimeofday" | "clock_gettime" | "umask" | "dup" | "dup2" => Entry::Null,
+        "clone" | "clone3" | "fork" | "vfork" | "execve" | "exit" | "exit_group" | "wait4" => {
+            Entry::Socket
+        }
+        "lseek" | "_llseek" | "time" | "gettimeofday" | "clock_gettime" | "umask" | "dup"
+        | "dup2" => Entry::Null,
         "getdents" | "getdents64" | "getrandom" => Entry::Read,
         _ if is_socket_call(name) => Entry::Socket,
         _ if name.starts_with("epoll_") => Entry::Epoll,
-        _ if ["get", "set", "rt_sig", "syscall_", "(unknown"].iter().any(|start| name.starts_with(start)) => {
+        _ if ["get", "set", "rt_sig", "syscall_", "(unknown"]
+            .iter()
+            .any(|start| name.starts_with(start)) =>
+        {
             Entry::Null
         }
         // What is left mostly looks up a path or an object, as stat does.
@@ -74,7 +97,9 @@ pub fn entry_for(name: &str, uses_sockets: bool) -> Entry {
 }
 
 fn is_socket_call(name: &str) -> bool {
-    ["send", "recv", "accept", "connect", "socket", "shutdown"].iter().any(|start| name.starts_with(start))
+    ["send", "recv", "accept", "connect", "socket", "shutdown"]
+        .iter()
+        .any(|start| name.starts_with(start))
 }
 
 /// Whether making this call suggests that a process's reads and writes go to sockets.
@@ -88,13 +113,20 @@ mod tests {
 
     #[test]
     fn each_abi_has_its_own_table() {
-        let names = [Abi::X86_64, Abi::X86, Abi::Aarch64, Abi::Arm].map(|abi| SyscallId { abi, number: 64 }.name());
+        let names = [Abi::X86_64, Abi::X86, Abi::Aarch64, Abi::Arm]
+            .map(|abi| SyscallId { abi, number: 64 }.name());
         assert_eq!(names, ["semget", "getppid", "write", "getppid"]);
     }
 
     #[test]
     fn a_number_outside_the_table_is_shown_as_it_is() {
-        let names = [-1, 9999, i32::MIN].map(|number| SyscallId { abi: Abi::X86_64, number }.name());
+        let names = [-1, 9999, i32::MIN].map(|number| {
+            SyscallId {
+                abi: Abi::X86_64,
+                number,
+            }
+            .name()
+        });
         assert_eq!(names, ["syscall_-1", "syscall_9999", "syscall_-2147483648"]);
     }
 }

@@ -105,6 +105,9 @@ mod tests {
         let missing: Value = Err(Reason::Fixed("no"));
         assert_eq!(add(&exact(2.0), &missing), measured(2.0, Quality::Partial));
         assert_eq!(add(&missing, &missing), missing);
-        assert_eq!(add(&exact(2.0), &measured(1.0, Quality::Sampled)), measured(3.0, Quality::Sampled));
+        assert_eq!(
+            add(&exact(2.0), &measured(1.0, Quality::Sampled)),
+            measured(3.0, Quality::Sampled)
+        );
     }
 }

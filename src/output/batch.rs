@@ -60,10 +60,15 @@ impl Batch {
 
     pub fn interval(&mut self, sample: &Sample) -> Result<Printed> {
         let report = Report::new(&self.host, &self.model, sample);
-        let Options { format, per_cpu, top } = self.options;
+        let Options {
+            format,
+            per_cpu,
+            top,
+        } = self.options;
         let cpus = || report.selected_cpus().filter(|_| per_cpu);
         self.trend.extend(TrendPoint::of(&report));
-        self.trend.drain(..self.trend.len().saturating_sub(advice::TREND_LENGTH));
+        self.trend
+            .drain(..self.trend.len().saturating_sub(advice::TREND_LENGTH));
         let mut data = String::new();
         match format {
             Format::Json => {
@@ -71,38 +76,70 @@ impl Batch {
                 data = json::report_line(&self.host, &report, &advice, top);
             }
             Format::Text => {
-                data.extend((self.printed == 0).then(|| text::host_phrases(&self.host).join("  ") + "\n"));
-                data += &self.rows.interval(&report, per_cpu, top.unwrap_or(0), utc_offset_s(report.end_unix_ms));
+                data.extend(
+                    (self.printed == 0).then(|| text::host_phrases(&self.host).join("  ") + "\n"),
+                );
+                data += &self.rows.interval(
+                    &report,
+                    per_cpu,
+                    top.unwrap_or(0),
+                    utc_offset_s(report.end_unix_ms),
+                );
             }
             Format::Csv => {
                 data.extend((self.printed == 0).then(csv::header));
                 let processes = report.processes.iter().take(top.unwrap_or(0));
                 data.extend(
-                    [&report.total].into_iter().chain(cpus()).chain(processes).map(|row| csv::row(&report, row)),
+                    [&report.total]
+                        .into_iter()
+                        .chain(cpus())
+                        .chain(processes)
+                        .map(|row| csv::row(&report, row)),
                 );
             }
             Format::Tlbstat => {
-                let with_cpu = |name: &str, line: String| if per_cpu { format!("{name:<4} {line}") } else { line };
+                let with_cpu = |name: &str, line: String| {
+                    if per_cpu {
+                        format!("{name:<4} {line}")
+                    } else {
+                        line
+                    }
+                };
                 data.extend(
-                    self.printed.is_multiple_of(tlbstat::HEADER_EVERY).then(|| with_cpu("CPU", tlbstat::header())),
+                    self.printed
+                        .is_multiple_of(tlbstat::HEADER_EVERY)
+                        .then(|| with_cpu("CPU", tlbstat::header())),
                 );
                 data += &with_cpu("all", tlbstat::row(&report.total)?);
-                data.extend(cpus().filter_map(|row| Some(with_cpu(&row.name(), tlbstat::row(row).ok()?))));
+                data.extend(
+                    cpus().filter_map(|row| Some(with_cpu(&row.name(), tlbstat::row(row).ok()?))),
+                );
             }
         }
         self.printed += 1;
-        Ok(Printed { data, notes: self.new_notes(&report) })
+        Ok(Printed {
+            data,
+            notes: self.new_notes(&report),
+        })
     }
 
     /// One report over a whole command.
     pub fn summary(&mut self, sample: &Sample) -> Result<Printed> {
         if self.options.format != Format::Text {
-            return Ok(Printed { notes: Vec::new(), ..self.interval(sample)? });
+            return Ok(Printed {
+                notes: Vec::new(),
+                ..self.interval(sample)?
+            });
         }
         let report = Report::new(&self.host, &self.model, sample);
         let advice = advice::advise(&self.host, Some(&report), &[]);
         Ok(Printed {
-            data: text::command_summary(&self.host, &report, &advice, self.options.top.unwrap_or(8)),
+            data: text::command_summary(
+                &self.host,
+                &report,
+                &advice,
+                self.options.top.unwrap_or(8),
+            ),
             notes: Vec::new(),
         })
     }
@@ -112,7 +149,8 @@ impl Batch {
         if self.options.format != Format::Json {
             notes.extend(text::gaps(report));
             notes.extend(
-                (report.probe.dropped > 0).then(|| "The probe dropped events; (unattributed) has their count.".into()),
+                (report.probe.dropped > 0)
+                    .then(|| "The probe dropped events; (unattributed) has their count.".into()),
             );
         }
         notes.retain(|note| !self.noted.contains(note));

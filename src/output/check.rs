@@ -33,52 +33,107 @@ impl Findings<'_> {
     pub fn sections(&self, width: usize) -> Vec<Section> {
         let pairs = |pairs: Vec<(&str, String)>, label_width: usize| -> Vec<String> {
             let line = |(label, text): (&str, String)| {
-                labelled(&format!("  {}", human::printable(label)), label_width, &text, width)
+                labelled(
+                    &format!("  {}", human::printable(label)),
+                    label_width,
+                    &text,
+                    width,
+                )
             };
             pairs.into_iter().flat_map(line).collect()
         };
         let source = |(at, source): (usize, &SourceStatus)| match &source.problem {
             None => (source.name, format!("works: {}", source.gives)),
-            Some(_) if at > 0 && self.sources[at - 1].problem == source.problem => (source.name, "no: as above".into()),
+            Some(_) if at > 0 && self.sources[at - 1].problem == source.problem => {
+                (source.name, "no: as above".into())
+            }
             Some(problem) => (source.name, format!("no: {problem}")),
         };
         let mitigations = &self.host.mitigations;
-        let (clear, active): (Vec<_>, Vec<_>) = mitigations.iter().partition(|(_, status)| *status == "Not affected");
-        let mut statuses: Vec<(&str, String)> =
-            active.into_iter().map(|(name, status)| (name.as_str(), status.clone())).collect();
-        statuses.extend(
-            (!clear.is_empty())
-                .then(|| ("not affected", clear.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", "))),
-        );
-        let widest = statuses.iter().map(|(name, _)| name.len().min(28) + 4).fold(LABEL_WIDTH, usize::max);
+        let (clear, active): (Vec<_>, Vec<_>) = mitigations
+            .iter()
+            .partition(|(_, status)| *status == "Not affected");
+        let mut statuses: Vec<(&str, String)> = active
+            .into_iter()
+            .map(|(name, status)| (name.as_str(), status.clone()))
+            .collect();
+        statuses.extend((!clear.is_empty()).then(|| {
+            (
+                "not affected",
+                clear
+                    .iter()
+                    .map(|(name, _)| name.as_str())
+                    .collect::<Vec<_>>()
+                    .join(", "),
+            )
+        }));
+        let widest = statuses
+            .iter()
+            .map(|(name, _)| name.len().min(28) + 4)
+            .fold(LABEL_WIDTH, usize::max);
         let sections = [
-            Section { title: "Host", lines: pairs(self.facts(), LABEL_WIDTH) },
+            Section {
+                title: "Host",
+                lines: pairs(self.facts(), LABEL_WIDTH),
+            },
             Section {
                 title: "Advice",
-                lines: text::advice_lines(self.advice, Lead::for_host(self.host.kpti, self.host.tlb()), width),
+                lines: text::advice_lines(
+                    self.advice,
+                    Lead::for_host(self.host.kpti, self.host.tlb()),
+                    width,
+                ),
             },
             Section {
                 title: "Sources",
-                lines: pairs(self.sources.iter().enumerate().map(source).collect(), LABEL_WIDTH),
+                lines: pairs(
+                    self.sources.iter().enumerate().map(source).collect(),
+                    LABEL_WIDTH,
+                ),
             },
-            Section { title: "Mitigations", lines: pairs(statuses, widest) },
+            Section {
+                title: "Mitigations",
+                lines: pairs(statuses, widest),
+            },
         ];
-        sections.into_iter().filter(|section| !section.lines.is_empty()).collect()
+        sections
+            .into_iter()
+            .filter(|section| !section.lines.is_empty())
+            .collect()
     }
 
     fn facts(&self) -> Vec<(&'static str, String)> {
         let host = self.host;
         let or_unknown = |text: &Option<String>| text.clone().unwrap_or("unknown".into());
-        let yes_no = |flag: Option<bool>| flag.map_or("unknown", |set| if set { "yes" } else { "no" });
-        let unused = if host.pcid_unused { ", but unused by this kernel" } else { "" };
+        let yes_no =
+            |flag: Option<bool>| flag.map_or("unknown", |set| if set { "yes" } else { "no" });
+        let unused = if host.pcid_unused {
+            ", but unused by this kernel"
+        } else {
+            ""
+        };
         let pcid = match host.arch {
             Arch::Aarch64 => "does not apply: arm64 has ASIDs".into(),
-            _ => format!("{}{unused}; INVPCID {}", yes_no(host.pcid), yes_no(host.invpcid)),
+            _ => format!(
+                "{}{unused}; INVPCID {}",
+                yes_no(host.pcid),
+                yes_no(host.invpcid)
+            ),
         };
-        let reserved = host.huge_pages.reserved_pages.map_or(String::new(), |pages| format!("; {pages} reserved"));
-        let online = if host.online_cpus.is_empty() { "unknown".into() } else { host.online_cpus.len().to_string() };
+        let reserved = host
+            .huge_pages
+            .reserved_pages
+            .map_or(String::new(), |pages| format!("; {pages} reserved"));
+        let online = if host.online_cpus.is_empty() {
+            "unknown".into()
+        } else {
+            host.online_cpus.len().to_string()
+        };
         let mut facts = vec![
-            ("KPTI", format!("{}: {}", host.kpti.name(), host.kpti_evidence)),
+            (
+                "KPTI",
+                format!("{}: {}", host.kpti.name(), host.kpti_evidence),
+            ),
             ("PCID", pcid),
             (
                 "CPU",
@@ -92,9 +147,14 @@ impl Findings<'_> {
             ("Kernel", or_unknown(&host.kernel)),
             (
                 "Hypervisor",
-                host.hypervisor
-                    .clone()
-                    .unwrap_or(if host.virtualized.is_some() { "none" } else { "no sign of one" }.into()),
+                host.hypervisor.clone().unwrap_or(
+                    if host.virtualized.is_some() {
+                        "none"
+                    } else {
+                        "no sign of one"
+                    }
+                    .into(),
+                ),
             ),
             (
                 "Huge pages",
@@ -107,11 +167,27 @@ impl Findings<'_> {
             ("Clock source", or_unknown(&host.clocksource)),
             ("Profile", self.profile_origin.into()),
         ];
-        facts.extend((!host.quiet_cpus.is_empty()).then(|| ("Isolated CPUs", human::cpu_list(&host.quiet_cpus))));
+        facts.extend(
+            (!host.quiet_cpus.is_empty())
+                .then(|| ("Isolated CPUs", human::cpu_list(&host.quiet_cpus))),
+        );
         if let Some(profile) = self.profile {
-            let shown = [Entry::Null, Entry::Read, Entry::Socket, Entry::Fault, Entry::Switch].into_iter();
+            let shown = [
+                Entry::Null,
+                Entry::Read,
+                Entry::Socket,
+                Entry::Fault,
+                Entry::Switch,
+            ]
+            .into_iter();
             let times: Vec<String> = shown
-                .filter_map(|entry| Some(format!("{} {}", entry.label(), nanos(profile.entry_ns(entry)?))))
+                .filter_map(|entry| {
+                    Some(format!(
+                        "{} {}",
+                        entry.label(),
+                        nanos(profile.entry_ns(entry)?)
+                    ))
+                })
                 .collect();
             facts.push(("Entries take", times.join(", ")));
         }

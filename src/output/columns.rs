@@ -51,8 +51,22 @@ pub struct Column {
 }
 
 impl Column {
-    const fn number(key: &'static str, title: &'static str, width: u16, unit: Unit, get: fn(&Row) -> Value) -> Self {
-        Self { key, title, width, dispensable: 0, metric: None, help: "", get: Getter::Number(unit, get) }
+    const fn number(
+        key: &'static str,
+        title: &'static str,
+        width: u16,
+        unit: Unit,
+        get: fn(&Row) -> Value,
+    ) -> Self {
+        Self {
+            key,
+            title,
+            width,
+            dispensable: 0,
+            metric: None,
+            help: "",
+            get: Getter::Number(unit, get),
+        }
     }
 
     const fn text(
@@ -61,7 +75,15 @@ impl Column {
         width: u16,
         get: for<'a> fn(&'a Row) -> Cow<'a, str>,
     ) -> Self {
-        Self { key, title, width, dispensable: 0, metric: None, help: "", get: Getter::Text(get) }
+        Self {
+            key,
+            title,
+            width,
+            dispensable: 0,
+            metric: None,
+            help: "",
+            get: Getter::Text(get),
+        }
     }
 
     const fn help(self, help: &'static str) -> Self {
@@ -69,11 +91,17 @@ impl Column {
     }
 
     const fn metric(self, name: &'static str) -> Self {
-        Self { metric: Some(name), ..self }
+        Self {
+            metric: Some(name),
+            ..self
+        }
     }
 
     const fn dispensable(self, dispensable: u8) -> Self {
-        Self { dispensable, ..self }
+        Self {
+            dispensable,
+            ..self
+        }
     }
 
     pub fn is_text(&self) -> bool {
@@ -108,7 +136,9 @@ fn counter(row: &Row, figure: fn(&Counters) -> &Value) -> Value {
 }
 
 fn cpu_share(cost: &Cost) -> Value {
-    cost.as_ref().map_err(Reason::clone).and_then(|estimate| measured(estimate.cpu_pct, estimate.quality))
+    cost.as_ref()
+        .map_err(Reason::clone)
+        .and_then(|estimate| measured(estimate.cpu_pct, estimate.quality))
 }
 
 fn loss(cost: &Cost, bound: fn(Span) -> f64) -> Value {
@@ -126,7 +156,10 @@ fn id(row: &Row) -> Value {
 
 fn members(row: &Row) -> Value {
     match row.subject {
-        Subject::Group { members, .. } | Subject::Syscall { callers: members, .. } => exact(members as f64),
+        Subject::Group { members, .. }
+        | Subject::Syscall {
+            callers: members, ..
+        } => exact(members as f64),
         _ => Err(NOT_FOR_THIS_ROW),
     }
 }
@@ -146,7 +179,11 @@ fn short_cgroup(row: &Row) -> Cow<'_, str> {
 
 fn top_syscalls(row: &Row) -> Cow<'_, str> {
     let all_per_s: f64 = row.syscalls.iter().map(|rate| rate.per_s).sum();
-    let shares = row.syscalls.iter().take(6).map(|rate| (&rate.name, 100.0 * rate.per_s / all_per_s));
+    let shares = row
+        .syscalls
+        .iter()
+        .take(6)
+        .map(|rate| (&rate.name, 100.0 * rate.per_s / all_per_s));
     shares
         .filter(|(_, pct)| *pct >= 0.5)
         .map(|(name, pct)| format!("{name} {pct:.0}%"))
@@ -164,111 +201,145 @@ fn top_caller(row: &Row) -> Cow<'_, str> {
 
 use Unit::{Count, PerSecond, Percent, Ratio};
 
-pub static CPU: Column =
-    Column::text("cpu", "CPU", 4, Row::name).help("The CPU's number, or all for the selection's total.");
+pub static CPU: Column = Column::text("cpu", "CPU", 4, Row::name)
+    .help("The CPU's number, or all for the selection's total.");
 pub static PID: Column = Column::number("pid", "PID", 7, Count, id).help("The process's id.");
 pub static TID: Column = Column::number("tid", "TID", 7, Count, id).help("A thread's id.");
-pub static THREAD: Column = Column::text("thread", "THREAD", 13, Row::name).help("A thread's name.");
+pub static THREAD: Column =
+    Column::text("thread", "THREAD", 13, Row::name).help("A thread's name.");
 pub static COMMAND: Column = Column::text("name", "COMMAND", 15, command)
     .help("The process's name. host: marks one outside this PID namespace, under the host's pid.");
 pub static GROUP: Column =
     Column::text("group", "GROUP", 22, Row::name).help("A cgroup's short name, or a command name.");
-pub static SYSCALL: Column =
-    Column::text("syscall", "SYSCALL", 20, Row::name).help("Its name, or syscall_N for a number with none.");
-pub static CGROUP: Column =
-    Column::text("cgroup", "CGROUP", 19, short_cgroup).dispensable(7).help("The process's service, container or pod.");
+pub static SYSCALL: Column = Column::text("syscall", "SYSCALL", 20, Row::name)
+    .help("Its name, or syscall_N for a number with none.");
+pub static CGROUP: Column = Column::text("cgroup", "CGROUP", 19, short_cgroup)
+    .dispensable(7)
+    .help("The process's service, container or pod.");
 pub static MEMBERS: Column = Column::number("processes", "PROCS", 5, Count, members)
     .dispensable(2)
     .help("Processes in the group, or that make the syscall.");
-pub static BUSY: Column = Column::number("busy_pct", "BUSY%", 5, Percent, |row| row.busy_pct.clone())
-    .metric("busy_ratio")
-    .help("Time not idle, waiting for I/O or stolen. Guest time counts.");
-pub static CPU_TIME: Column = Column::number("cpu_pct", "CPU%", 5, Percent, |row| row.busy_pct.clone())
-    .help("CPU time of all its threads, where 100 is one CPU. Stolen time is left out.");
-pub static SYSCALLS: Column =
-    Column::number("syscalls_per_s", "SYSC/s", 6, PerSecond, |row| row.syscalls_per_s.clone())
-        .metric("syscalls_per_second")
-        .help("Syscalls a second.");
-pub static SWITCHES: Column = Column::number("cswch_per_s", "CSW/s", 5, PerSecond, |row| row.cswch_per_s.clone())
-    .dispensable(5)
-    .metric("context_switches_per_second")
-    .help("Context switches a second.");
-pub static FAULTS: Column = Column::number("faults_per_s", "FLT/s", 5, PerSecond, |row| row.faults_per_s.clone())
-    .dispensable(4)
-    .metric("page_faults_per_second")
-    .help("Page faults a second, minor and major.");
-pub static INTERRUPTS: Column = Column::number("irqs_per_s", "IRQ/s", 5, PerSecond, |row| row.irqs_per_s.clone())
-    .dispensable(6)
-    .metric("interrupts_per_second")
-    .help("Interrupts a second. Only those that arrive in user mode pay for KPTI.");
+pub static BUSY: Column =
+    Column::number("busy_pct", "BUSY%", 5, Percent, |row| row.busy_pct.clone())
+        .metric("busy_ratio")
+        .help("Time not idle, waiting for I/O or stolen. Guest time counts.");
+pub static CPU_TIME: Column =
+    Column::number("cpu_pct", "CPU%", 5, Percent, |row| row.busy_pct.clone())
+        .help("CPU time of all its threads, where 100 is one CPU. Stolen time is left out.");
+pub static SYSCALLS: Column = Column::number("syscalls_per_s", "SYSC/s", 6, PerSecond, |row| {
+    row.syscalls_per_s.clone()
+})
+.metric("syscalls_per_second")
+.help("Syscalls a second.");
+pub static SWITCHES: Column = Column::number("cswch_per_s", "CSW/s", 5, PerSecond, |row| {
+    row.cswch_per_s.clone()
+})
+.dispensable(5)
+.metric("context_switches_per_second")
+.help("Context switches a second.");
+pub static FAULTS: Column = Column::number("faults_per_s", "FLT/s", 5, PerSecond, |row| {
+    row.faults_per_s.clone()
+})
+.dispensable(4)
+.metric("page_faults_per_second")
+.help("Page faults a second, minor and major.");
+pub static INTERRUPTS: Column = Column::number("irqs_per_s", "IRQ/s", 5, PerSecond, |row| {
+    row.irqs_per_s.clone()
+})
+.dispensable(6)
+.metric("interrupts_per_second")
+.help("Interrupts a second. Only those that arrive in user mode pay for KPTI.");
 pub static IPC: Column = Column::number("ipc", "IPC", 5, Ratio, |row| counter(row, |c| &c.ipc))
     .dispensable(7)
     .metric("instructions_per_cycle")
     .help("Instructions per cycle.");
-pub static DTLB_WALK_TIME: Column =
-    Column::number("dtlb_walk_pct", "DTLB%", 5, Percent, |row| counter(row, |c| &c.dtlb_walk_pct))
-        .dispensable(7)
-        .metric("dtlb_walk_ratio")
-        .help("Cycles spent on page walks for data. It can pass 100 where a CPU has two walkers.");
-pub static ITLB_WALK_TIME: Column =
-    Column::number("itlb_walk_pct", "ITLB%", 5, Percent, |row| counter(row, |c| &c.itlb_walk_pct))
-        .dispensable(7)
-        .metric("itlb_walk_ratio")
-        .help("Cycles spent on page walks for code.");
-pub static DTLB_WALKS: Column =
-    Column::number("dtlb_walks_per_kinstr", "DW/ki", 5, Ratio, |row| counter(row, |c| &c.dtlb_walks_per_kinstr))
-        .dispensable(7)
-        .metric("dtlb_walks_per_thousand_instructions")
-        .help("Page walks for data per 1,000 instructions; shown where a CPU can't count walk cycles.");
-pub static ITLB_WALKS: Column =
-    Column::number("itlb_walks_per_kinstr", "IW/ki", 5, Ratio, |row| counter(row, |c| &c.itlb_walks_per_kinstr))
-        .dispensable(7)
-        .metric("itlb_walks_per_thousand_instructions")
-        .help("Page walks for code per 1,000 instructions.");
-pub static LLC: Column = Column::number("llc_hit_pct", "LLC%", 4, Percent, |row| counter(row, |c| &c.llc_hit_pct))
-    .dispensable(7)
-    .metric("llc_hit_ratio")
-    .help("Last-level cache references that hit.");
-pub static ENTRY_TIME: Column = Column::number("entry_cpu_pct", "ENTRY%", 6, Percent, |row| row.entry_cpu_pct.clone())
-    .dispensable(9)
-    .metric("kernel_entry_cpu_ratio")
-    .help("CPU time spent entering and leaving the kernel, KPTI or not. It needs a calibration.");
-pub static LOSS: Column = Column::number("kpti_loss_pct", "LOSS%", 5, Percent, |row| loss(&row.kpti, |span| span.mid))
-    .metric("kpti_loss_ratio")
-    .help("KPTI's estimated share of busy time, which is the throughput lost.");
-pub static LOSS_LOW: Column =
-    Column::number("kpti_loss_low_pct", "LOW%", 5, Percent, |row| loss(&row.kpti, |span| span.low))
-        .dispensable(8)
-        .metric("kpti_loss_low_ratio")
-        .help("The bottom of that estimate's range.");
-pub static LOSS_HIGH: Column =
-    Column::number("kpti_loss_high_pct", "HIGH%", 5, Percent, |row| loss(&row.kpti, |span| span.high))
-        .dispensable(8)
-        .metric("kpti_loss_high_ratio")
-        .help("The top of that estimate's range.");
+pub static DTLB_WALK_TIME: Column = Column::number("dtlb_walk_pct", "DTLB%", 5, Percent, |row| {
+    counter(row, |c| &c.dtlb_walk_pct)
+})
+.dispensable(7)
+.metric("dtlb_walk_ratio")
+.help("Cycles spent on page walks for data. It can pass 100 where a CPU has two walkers.");
+pub static ITLB_WALK_TIME: Column = Column::number("itlb_walk_pct", "ITLB%", 5, Percent, |row| {
+    counter(row, |c| &c.itlb_walk_pct)
+})
+.dispensable(7)
+.metric("itlb_walk_ratio")
+.help("Cycles spent on page walks for code.");
+pub static DTLB_WALKS: Column = Column::number("dtlb_walks_per_kinstr", "DW/ki", 5, Ratio, |row| {
+    counter(row, |c| &c.dtlb_walks_per_kinstr)
+})
+.dispensable(7)
+.metric("dtlb_walks_per_thousand_instructions")
+.help("Page walks for data per 1,000 instructions; shown where a CPU can't count walk cycles.");
+pub static ITLB_WALKS: Column = Column::number("itlb_walks_per_kinstr", "IW/ki", 5, Ratio, |row| {
+    counter(row, |c| &c.itlb_walks_per_kinstr)
+})
+.dispensable(7)
+.metric("itlb_walks_per_thousand_instructions")
+.help("Page walks for code per 1,000 instructions.");
+pub static LLC: Column = Column::number("llc_hit_pct", "LLC%", 4, Percent, |row| {
+    counter(row, |c| &c.llc_hit_pct)
+})
+.dispensable(7)
+.metric("llc_hit_ratio")
+.help("Last-level cache references that hit.");
+pub static ENTRY_TIME: Column = Column::number("entry_cpu_pct", "ENTRY%", 6, Percent, |row| {
+    row.entry_cpu_pct.clone()
+})
+.dispensable(9)
+.metric("kernel_entry_cpu_ratio")
+.help("CPU time spent entering and leaving the kernel, KPTI or not. It needs a calibration.");
+pub static LOSS: Column = Column::number("kpti_loss_pct", "LOSS%", 5, Percent, |row| {
+    loss(&row.kpti, |span| span.mid)
+})
+.metric("kpti_loss_ratio")
+.help("KPTI's estimated share of busy time, which is the throughput lost.");
+pub static LOSS_LOW: Column = Column::number("kpti_loss_low_pct", "LOW%", 5, Percent, |row| {
+    loss(&row.kpti, |span| span.low)
+})
+.dispensable(8)
+.metric("kpti_loss_low_ratio")
+.help("The bottom of that estimate's range.");
+pub static LOSS_HIGH: Column = Column::number("kpti_loss_high_pct", "HIGH%", 5, Percent, |row| {
+    loss(&row.kpti, |span| span.high)
+})
+.dispensable(8)
+.metric("kpti_loss_high_ratio")
+.help("The top of that estimate's range.");
 pub static KPTI_TIME: Column = Column::number("kpti_cpu_pct", "KPTI-CPU%", 9, Percent, |row| cpu_share(&row.kpti))
     .dispensable(1)
     .metric("kpti_cpu_ratio")
     .help("KPTI's estimated share of CPU time: of all CPUs for the total, else of one. It sets rank and colour.");
 pub static IF_PCID: Column =
-    Column::number("what_if_pcid_loss_pct", "IF-PCID%", 8, Percent, |row| loss(&row.if_pcid, |span| span.mid))
-        .metric("what_if_pcid_loss_ratio")
-        .help("A what-if: the loss with KPTI on and PCID (on arm64, ASIDs).");
-pub static IF_NO_PCID: Column =
-    Column::number("what_if_no_pcid_loss_pct", "IF-NOPCID%", 10, Percent, |row| loss(&row.if_no_pcid, |span| span.mid))
-        .dispensable(3)
-        .metric("what_if_no_pcid_loss_ratio")
-        .help("A what-if: the loss with KPTI on and no PCID.");
+    Column::number("what_if_pcid_loss_pct", "IF-PCID%", 8, Percent, |row| {
+        loss(&row.if_pcid, |span| span.mid)
+    })
+    .metric("what_if_pcid_loss_ratio")
+    .help("A what-if: the loss with KPTI on and PCID (on arm64, ASIDs).");
+pub static IF_NO_PCID: Column = Column::number(
+    "what_if_no_pcid_loss_pct",
+    "IF-NOPCID%",
+    10,
+    Percent,
+    |row| loss(&row.if_no_pcid, |span| span.mid),
+)
+.dispensable(3)
+.metric("what_if_no_pcid_loss_ratio")
+.help("A what-if: the loss with KPTI on and no PCID.");
 pub static IF_PCID_TIME: Column =
-    Column::number("what_if_pcid_cpu_pct", "IF-CPU%", 7, Percent, |row| cpu_share(&row.if_pcid))
-        .dispensable(6)
-        .metric("what_if_pcid_cpu_ratio")
-        .help("A what-if: the share of CPU time that KPTI would take with PCID.");
+    Column::number("what_if_pcid_cpu_pct", "IF-CPU%", 7, Percent, |row| {
+        cpu_share(&row.if_pcid)
+    })
+    .dispensable(6)
+    .metric("what_if_pcid_cpu_ratio")
+    .help("A what-if: the share of CPU time that KPTI would take with PCID.");
 pub static IF_NO_PCID_TIME: Column =
-    Column::number("what_if_no_pcid_cpu_pct", "IF-CPU%", 7, Percent, |row| cpu_share(&row.if_no_pcid))
-        .dispensable(6)
-        .metric("what_if_no_pcid_cpu_ratio")
-        .help("The same on a host without PCID.");
+    Column::number("what_if_no_pcid_cpu_pct", "IF-CPU%", 7, Percent, |row| {
+        cpu_share(&row.if_no_pcid)
+    })
+    .dispensable(6)
+    .metric("what_if_no_pcid_cpu_ratio")
+    .help("The same on a host without PCID.");
 pub static TOP_SYSCALLS: Column = Column::text("top_syscalls", "TOP SYSCALLS", 20, top_syscalls)
     .dispensable(2)
     .help("Its most frequent syscalls, as shares of its calls.");
@@ -293,13 +364,28 @@ pub static COUNTED: [&Column; 12] = [
     &LLC,
     &ENTRY_TIME,
 ];
-pub static COUNTED_FOR_PROCESSES: [&Column; 5] = [&CPU_TIME, &SYSCALLS, &SWITCHES, &FAULTS, &ENTRY_TIME];
-pub static ESTIMATED: [&Column; 8] =
-    [&KPTI_TIME, &LOSS, &LOSS_LOW, &LOSS_HIGH, &IF_PCID, &IF_NO_PCID, &IF_PCID_TIME, &IF_NO_PCID_TIME];
+pub static COUNTED_FOR_PROCESSES: [&Column; 5] =
+    [&CPU_TIME, &SYSCALLS, &SWITCHES, &FAULTS, &ENTRY_TIME];
+pub static ESTIMATED: [&Column; 8] = [
+    &KPTI_TIME,
+    &LOSS,
+    &LOSS_LOW,
+    &LOSS_HIGH,
+    &IF_PCID,
+    &IF_NO_PCID,
+    &IF_PCID_TIME,
+    &IF_NO_PCID_TIME,
+];
 
 pub fn all() -> impl Iterator<Item = &'static Column> {
-    let names = [&CPU, &PID, &COMMAND, &TID, &THREAD, &CGROUP, &GROUP, &SYSCALL, &MEMBERS, &CPU_TIME];
-    names.into_iter().chain(COUNTED).chain(ESTIMATED).chain([&TOP_SYSCALLS, &TOP_CALLER])
+    let names = [
+        &CPU, &PID, &COMMAND, &TID, &THREAD, &CGROUP, &GROUP, &SYSCALL, &MEMBERS, &CPU_TIME,
+    ];
+    names
+        .into_iter()
+        .chain(COUNTED)
+        .chain(ESTIMATED)
+        .chain([&TOP_SYSCALLS, &TOP_CALLER])
 }
 
 /// The share of CPU time that ranks rows.
@@ -313,22 +399,48 @@ pub fn ranking(lead: Lead) -> &'static Column {
 
 /// With KPTI off the what-ifs take the place of a column of zeros.
 fn losses(lead: Lead, total: &Row) -> Columns {
-    let mut columns =
-        if lead == Lead::Today { vec![&LOSS, &LOSS_LOW, &LOSS_HIGH] } else { vec![&IF_PCID, &IF_NO_PCID] };
-    columns.retain(|column| column.key != IF_NO_PCID.key || total.if_no_pcid.is_ok() || total.if_pcid.is_err());
+    let mut columns = if lead == Lead::Today {
+        vec![&LOSS, &LOSS_LOW, &LOSS_HIGH]
+    } else {
+        vec![&IF_PCID, &IF_NO_PCID]
+    };
+    columns.retain(|column| {
+        column.key != IF_NO_PCID.key || total.if_no_pcid.is_ok() || total.if_pcid.is_err()
+    });
     columns.splice(0..0, total.entry_cpu_pct.is_ok().then_some(&ENTRY_TIME));
     columns
 }
 
 pub fn for_cpus(lead: Lead, total: &Row) -> Columns {
     let only_walk_counts = DTLB_WALK_TIME.value(total).is_err() && DTLB_WALKS.value(total).is_ok();
-    let walks = if only_walk_counts { [&DTLB_WALKS, &ITLB_WALKS] } else { [&DTLB_WALK_TIME, &ITLB_WALK_TIME] };
-    [&[&CPU, &BUSY, &SYSCALLS, &SWITCHES, &FAULTS, &INTERRUPTS, &IPC][..], &walks, &[&LLC], &losses(lead, total)]
-        .concat()
+    let walks = if only_walk_counts {
+        [&DTLB_WALKS, &ITLB_WALKS]
+    } else {
+        [&DTLB_WALK_TIME, &ITLB_WALK_TIME]
+    };
+    [
+        &[
+            &CPU,
+            &BUSY,
+            &SYSCALLS,
+            &SWITCHES,
+            &FAULTS,
+            &INTERRUPTS,
+            &IPC,
+        ][..],
+        &walks,
+        &[&LLC],
+        &losses(lead, total),
+    ]
+    .concat()
 }
 
 pub fn for_processes(lead: Lead, total: &Row) -> Columns {
-    [&[&PID, &COMMAND, &CGROUP][..], &process_figures(lead, total)].concat()
+    [
+        &[&PID, &COMMAND, &CGROUP][..],
+        &process_figures(lead, total),
+    ]
+    .concat()
 }
 
 pub fn for_groups(lead: Lead, total: &Row) -> Columns {
@@ -336,7 +448,12 @@ pub fn for_groups(lead: Lead, total: &Row) -> Columns {
 }
 
 fn process_figures(lead: Lead, total: &Row) -> Columns {
-    [&[&CPU_TIME, &SYSCALLS, &SWITCHES, &FAULTS][..], &losses(lead, total), &[ranking(lead), &TOP_SYSCALLS]].concat()
+    [
+        &[&CPU_TIME, &SYSCALLS, &SWITCHES, &FAULTS][..],
+        &losses(lead, total),
+        &[ranking(lead), &TOP_SYSCALLS],
+    ]
+    .concat()
 }
 
 #[cfg(test)]
@@ -347,11 +464,18 @@ mod tests {
     #[test]
     fn the_column_reference_is_current() {
         let line = |column: &Column| {
-            let metric = column.metric.map_or(String::new(), |name| format!("`kptitop_{name}`"));
-            format!("| {} | `{}` | {metric} | {} |\n", column.title, column.key, column.help)
+            let metric = column
+                .metric
+                .map_or(String::new(), |name| format!("`kptitop_{name}`"));
+            format!(
+                "| {} | `{}` | {metric} | {} |\n",
+                column.title, column.key, column.help
+            )
         };
-        let table =
-            format!("| column | name | metric | meaning |\n|---|---|---|---|\n{}", all().map(line).collect::<String>());
+        let table = format!(
+            "| column | name | metric | meaning |\n|---|---|---|---|\n{}",
+            all().map(line).collect::<String>()
+        );
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/columns.md");
         let text = std::fs::read_to_string(path).unwrap();
         let current = format!("{}{table}", text.split("| column |").next().unwrap());

@@ -11,14 +11,25 @@ fn figures() -> impl Iterator<Item = &'static Column> {
 
 pub fn header() -> String {
     let keys: Vec<&str> = figures().map(|column| column.key).collect();
-    format!("time,interval_s,scope,cpu,pid,name,cgroup,{},basis,inexact\n", keys.join(","))
+    format!(
+        "time,interval_s,scope,cpu,pid,name,cgroup,{},basis,inexact\n",
+        keys.join(",")
+    )
 }
 
 /// Outside text as a field that no terminal obeys and no spreadsheet runs.
 fn text_field(text: &str) -> String {
-    let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
+    let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) {
+        "'"
+    } else {
+        ""
+    };
     let text = format!("{guard}{}", printable(text));
-    if text.contains([',', '"', ';']) { format!("\"{}\"", text.replace('"', "\"\"")) } else { text }
+    if text.contains([',', '"', ';']) {
+        format!("\"{}\"", text.replace('"', "\"\""))
+    } else {
+        text
+    }
 }
 
 pub fn row(report: &Report, row: &Row) -> String {
@@ -35,14 +46,32 @@ pub fn row(report: &Report, row: &Row) -> String {
         }
         _ => "total,,,,".into(),
     };
-    let other_busy_key = if row.process().is_some() { super::columns::BUSY.key } else { CPU_TIME.key };
-    let values =
-        || figures().map(|column| (column.key, column.value(row).ok().filter(|_| column.key != other_busy_key)));
-    let numbers: Vec<String> =
-        values().map(|(_, figure)| figure.map_or(String::new(), |f| rounded(f.value).to_string())).collect();
-    let inexact: Vec<String> =
-        values().filter_map(|(key, figure)| Some(format!("{key}:{}", figure?.quality.label()?))).collect();
-    let basis = row.cost(report.lead).as_ref().map_or("", |estimate| estimate.basis.name());
+    let other_busy_key = if row.process().is_some() {
+        super::columns::BUSY.key
+    } else {
+        CPU_TIME.key
+    };
+    let values = || {
+        figures().map(|column| {
+            (
+                column.key,
+                column
+                    .value(row)
+                    .ok()
+                    .filter(|_| column.key != other_busy_key),
+            )
+        })
+    };
+    let numbers: Vec<String> = values()
+        .map(|(_, figure)| figure.map_or(String::new(), |f| rounded(f.value).to_string()))
+        .collect();
+    let inexact: Vec<String> = values()
+        .filter_map(|(key, figure)| Some(format!("{key}:{}", figure?.quality.label()?)))
+        .collect();
+    let basis = row
+        .cost(report.lead)
+        .as_ref()
+        .map_or("", |estimate| estimate.basis.name());
     format!(
         "{},{},{subject},{},{basis},{}\n",
         timestamp(report.end_unix_ms),

@@ -12,15 +12,25 @@ use crate::model::value::{Quality, number};
 const WIDTH: usize = 80;
 
 fn compared() -> impl Iterator<Item = &'static Column> {
-    columns::COUNTED.into_iter().chain([&columns::LOSS, &columns::KPTI_TIME])
+    columns::COUNTED
+        .into_iter()
+        .chain([&columns::LOSS, &columns::KPTI_TIME])
 }
 
 fn pair(column: &Column, before: &Summary, after: &Summary) -> Pair {
-    Pair { before: number(&column.value(&before.report.total)), after: number(&column.value(&after.report.total)) }
+    Pair {
+        before: number(&column.value(&before.report.total)),
+        after: number(&column.value(&after.report.total)),
+    }
 }
 
 fn line(label: &str, before: &str, after: &str, change: &str) -> String {
-    format!("  {:<44}{before:>10} {after:>10} {change:>9}", shorten(&printable(label), 43)).trim_end().into()
+    format!(
+        "  {:<44}{before:>10} {after:>10} {change:>9}",
+        shorten(&printable(label), 43)
+    )
+    .trim_end()
+    .into()
 }
 
 fn figures(label: &str, pair: Pair, unit: Unit) -> String {
@@ -38,7 +48,10 @@ pub fn text(diff: &Diff, before: &Summary, after: &Summary) -> String {
     let mut lines = labelled("", 0, &diff.verdict, WIDTH);
     lines.push(String::new());
     for (label, side) in [("Before", before), ("After", after)] {
-        let (name, report) = (side.host.hostname.as_deref().unwrap_or("a host"), &side.report);
+        let (name, report) = (
+            side.host.hostname.as_deref().unwrap_or("a host"),
+            &side.report,
+        );
         let span = format!(
             "{} of {name}, to {}; KPTI {}",
             human::seconds(report.interval_s),
@@ -47,26 +60,54 @@ pub fn text(diff: &Diff, before: &Summary, after: &Summary) -> String {
         );
         lines.extend(labelled(label, 8, &span, WIDTH));
     }
-    lines.push(if diff.host_changes.is_empty() { "\nHost: no changes" } else { "\nHost changes" }.into());
+    lines.push(
+        if diff.host_changes.is_empty() {
+            "\nHost: no changes"
+        } else {
+            "\nHost changes"
+        }
+        .into(),
+    );
     for change in &diff.host_changes {
-        lines.extend(labelled("", 2, &format!("{}: {} -> {}", change.what, change.before, change.after), WIDTH));
+        lines.extend(labelled(
+            "",
+            2,
+            &format!("{}: {} -> {}", change.what, change.before, change.after),
+            WIDTH,
+        ));
     }
     let heading = |title: &str| {
         format!(
             "\n{}",
-            &line(title, "BEFORE", "AFTER", "CHANGE").replacen(&format!("  {title}"), &format!("{title}  "), 1)
+            &line(title, "BEFORE", "AFTER", "CHANGE").replacen(
+                &format!("  {title}"),
+                &format!("{title}  "),
+                1
+            )
         )
     };
     lines.push(heading("Rates and counters"));
     let mut uncounted = Vec::new();
     for column in compared() {
         match (pair(column, before, after), column.get) {
-            (Pair { before: None, after: None }, _) => uncounted.push(column.title),
+            (
+                Pair {
+                    before: None,
+                    after: None,
+                },
+                _,
+            ) => uncounted.push(column.title),
             (pair, columns::Getter::Number(unit, _)) => {
                 let is_partial = |side: &Summary| {
-                    column.value(&side.report.total).is_ok_and(|figure| figure.quality == Quality::Partial)
+                    column
+                        .value(&side.report.total)
+                        .is_ok_and(|figure| figure.quality == Quality::Partial)
                 };
-                let mark = if is_partial(before) || is_partial(after) { " (partial)" } else { "" };
+                let mark = if is_partial(before) || is_partial(after) {
+                    " (partial)"
+                } else {
+                    ""
+                };
                 lines.push(figures(&format!("{}{mark}", column.title), pair, unit));
             }
             _ => {}
@@ -74,23 +115,43 @@ pub fn text(diff: &Diff, before: &Summary, after: &Summary) -> String {
     }
     lines.push(figures(
         "null syscall, ns",
-        Pair { before: before.null_syscall_ns, after: after.null_syscall_ns },
+        Pair {
+            before: before.null_syscall_ns,
+            after: after.null_syscall_ns,
+        },
         Unit::Count,
     ));
-    lines.extend((!uncounted.is_empty()).then(|| format!("  Not counted: {}", uncounted.join(" "))));
+    lines
+        .extend((!uncounted.is_empty()).then(|| format!("  Not counted: {}", uncounted.join(" "))));
     lines.extend((!diff.processes.is_empty()).then(|| heading("Processes that moved most")));
     for moved in &diff.processes {
-        let cgroup = moved.cgroup.as_ref().filter(|cgroup| *cgroup != "/" && **cgroup != moved.name);
-        let name = cgroup.map_or(moved.name.clone(), |cgroup| format!("{} in {cgroup}", moved.name));
-        lines.push(figures(&format!("{name}: CPU%"), moved.cpu_pct, Unit::Percent));
-        lines.push(figures(&format!("{name}: SYSC/s"), moved.syscalls_per_s, Unit::PerSecond));
+        let cgroup = moved
+            .cgroup
+            .as_ref()
+            .filter(|cgroup| *cgroup != "/" && **cgroup != moved.name);
+        let name = cgroup.map_or(moved.name.clone(), |cgroup| {
+            format!("{} in {cgroup}", moved.name)
+        });
+        lines.push(figures(
+            &format!("{name}: CPU%"),
+            moved.cpu_pct,
+            Unit::Percent,
+        ));
+        lines.push(figures(
+            &format!("{name}: SYSC/s"),
+            moved.syscalls_per_s,
+            Unit::PerSecond,
+        ));
     }
-    lines.extend((!diff.syscalls.is_empty()).then(|| heading("Syscalls that moved most, a second")));
-    lines.extend(
-        diff.syscalls
-            .iter()
-            .map(|moved| figures(&format!("{}: {}", moved.process, moved.name), moved.per_s, Unit::PerSecond)),
-    );
+    lines
+        .extend((!diff.syscalls.is_empty()).then(|| heading("Syscalls that moved most, a second")));
+    lines.extend(diff.syscalls.iter().map(|moved| {
+        figures(
+            &format!("{}: {}", moved.process, moved.name),
+            moved.per_s,
+            Unit::PerSecond,
+        )
+    }));
     lines.join("\n") + "\n"
 }
 

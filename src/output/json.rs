@@ -27,7 +27,11 @@ pub fn line(value: &impl Serialize) -> String {
 
 /// Seven significant digits, which is more than any figure has.
 pub fn rounded(value: f64) -> f64 {
-    if value.is_normal() { format!("{value:.6e}").parse().unwrap_or(value) } else { value + 0.0 }
+    if value.is_normal() {
+        format!("{value:.6e}").parse().unwrap_or(value)
+    } else {
+        value + 0.0
+    }
 }
 
 pub fn estimate(estimate: &Estimate) -> Json {
@@ -84,22 +88,39 @@ struct Fields {
 
 impl Fields {
     fn of(row: &Row, counted: &[&Column], start: Json) -> Self {
-        let mut fields =
-            Self { values: if let Json::Object(start) = start { start } else { Map::new() }, ..Self::default() };
+        let mut fields = Self {
+            values: if let Json::Object(start) = start {
+                start
+            } else {
+                Map::new()
+            },
+            ..Self::default()
+        };
         for column in counted {
             let value = column.value(row);
             match &value {
-                Ok(figure) => {
-                    fields.inexact.extend(figure.quality.label().map(|label| (column.key.into(), label.into())))
-                }
-                Err(why) => drop(fields.unavailable.insert(column.key.into(), why.as_str().into())),
+                Ok(figure) => fields.inexact.extend(
+                    figure
+                        .quality
+                        .label()
+                        .map(|label| (column.key.into(), label.into())),
+                ),
+                Err(why) => drop(
+                    fields
+                        .unavailable
+                        .insert(column.key.into(), why.as_str().into()),
+                ),
             }
-            fields.values.insert(column.key.into(), value.ok().map(|figure| rounded(figure.value)).into());
+            fields.values.insert(
+                column.key.into(),
+                value.ok().map(|figure| rounded(figure.value)).into(),
+            );
         }
         let kpti = fields.cost("kpti", &row.kpti);
-        let what_if =
-            json!({ "pcid": fields.cost("pcid", &row.if_pcid), "no_pcid": fields.cost("no_pcid", &row.if_no_pcid) });
-        fields.values.extend([("kpti".into(), kpti), ("what_if".into(), what_if)]);
+        let what_if = json!({ "pcid": fields.cost("pcid", &row.if_pcid), "no_pcid": fields.cost("no_pcid", &row.if_no_pcid) });
+        fields
+            .values
+            .extend([("kpti".into(), kpti), ("what_if".into(), what_if)]);
         fields
     }
 
@@ -112,24 +133,39 @@ impl Fields {
             }
         };
         if found.loss_pct.is_none() {
-            self.unavailable
-                .extend(["loss_pct", "loss_low_pct", "loss_high_pct"].map(|key| (key.into(), IDLE.as_str().into())));
+            self.unavailable.extend(
+                ["loss_pct", "loss_low_pct", "loss_high_pct"]
+                    .map(|key| (key.into(), IDLE.as_str().into())),
+            );
         }
-        self.inexact.extend(
-            found.quality.label().map(|label| (if key == "kpti" { key } else { "what_if" }.into(), label.into())),
-        );
+        self.inexact.extend(found.quality.label().map(|label| {
+            (
+                if key == "kpti" { key } else { "what_if" }.into(),
+                label.into(),
+            )
+        }));
         estimate(found)
     }
 
     /// A CPU or a process carries its own notes only where they differ from the total's.
     fn beside(mut self, total: &Self) -> Json {
         let present = |key: &str| self.values.get(key).is_some_and(|value| !value.is_null());
-        let is_more_exact = total.inexact.keys().any(|key| present(key) && !self.inexact.contains_key(key));
-        self.unavailable.retain(|key, why| total.unavailable.get(key) != Some(why));
+        let is_more_exact = total
+            .inexact
+            .keys()
+            .any(|key| present(key) && !self.inexact.contains_key(key));
+        self.unavailable
+            .retain(|key, why| total.unavailable.get(key) != Some(why));
         if !self.unavailable.is_empty() {
-            self.values.insert("unavailable".into(), self.unavailable.into());
+            self.values
+                .insert("unavailable".into(), self.unavailable.into());
         }
-        if is_more_exact || self.inexact.iter().any(|(key, label)| total.inexact.get(key) != Some(label)) {
+        if is_more_exact
+            || self
+                .inexact
+                .iter()
+                .any(|(key, label)| total.inexact.get(key) != Some(label))
+        {
             self.values.insert("inexact".into(), self.inexact.into());
         }
         self.values.into()
@@ -145,14 +181,34 @@ fn process(row: &Row, total: &Fields) -> Option<Json> {
         json!({ "pid": who.pid, "name": who.name, "cgroup": who.cgroup }),
     );
     if who.cgroup.is_none() {
-        fields.unavailable.insert("cgroup".into(), "the process could not be read in /proc".into());
+        fields.unavailable.insert(
+            "cgroup".into(),
+            "the process could not be read in /proc".into(),
+        );
     }
-    let rates = row.syscalls.iter().map(|rate| json!({ "name": rate.name, "per_s": rounded(rate.per_s) }));
+    let rates = row
+        .syscalls
+        .iter()
+        .map(|rate| json!({ "name": rate.name, "per_s": rounded(rate.per_s) }));
     fields.values.insert("syscalls".into(), rates.collect());
-    let flags = [("exited", process.exited), ("kernel_thread", who.kernel_thread), ("pid_is_hosts", who.pid_is_hosts)];
-    fields.values.extend(flags.map(|(key, set)| (key.into(), set.into())));
-    fields.values.extend(process.io_bytes_per_s.map(|rate| ("io_bytes_per_s".into(), rounded(rate).into())));
-    fields.values.extend(process.working_set.map(|set| ("working_set".into(), working_set(&set))));
+    let flags = [
+        ("exited", process.exited),
+        ("kernel_thread", who.kernel_thread),
+        ("pid_is_hosts", who.pid_is_hosts),
+    ];
+    fields
+        .values
+        .extend(flags.map(|(key, set)| (key.into(), set.into())));
+    fields.values.extend(
+        process
+            .io_bytes_per_s
+            .map(|rate| ("io_bytes_per_s".into(), rounded(rate).into())),
+    );
+    fields.values.extend(
+        process
+            .working_set
+            .map(|set| ("working_set".into(), working_set(&set))),
+    );
     Some(fields.beside(total))
 }
 
@@ -184,18 +240,34 @@ fn probe(probe: &Probe) -> Json {
         "overhead_pct": rounded(probe.overhead_pct),
         "dropped": probe.dropped,
     });
-    probe.call_cost_ns.into_iter().for_each(|ns| object["call_cost_ns"] = ns.into());
-    probe.shortfall.iter().for_each(|why| object["note"] = why.as_str().into());
+    probe
+        .call_cost_ns
+        .into_iter()
+        .for_each(|ns| object["call_cost_ns"] = ns.into());
+    probe
+        .shortfall
+        .iter()
+        .for_each(|why| object["note"] = why.as_str().into());
     object
 }
 
 pub fn report_line(host: &Host, report: &Report, advised: &[Advice], top: Option<usize>) -> String {
     let mut total = Fields::of(&report.total, &columns::COUNTED, Json::Null);
-    total.inexact.extend(report.processes_missing.as_ref().map(|_| ("processes".into(), "partial".into())));
+    total.inexact.extend(
+        report
+            .processes_missing
+            .as_ref()
+            .map(|_| ("processes".into(), "partial".into())),
+    );
     let cpu = |row: &Row| match row.subject {
-        Subject::Cpu { cpu, selected } => {
-            Some(Fields::of(row, &columns::COUNTED, json!({ "cpu": cpu, "selected": selected })).beside(&total))
-        }
+        Subject::Cpu { cpu, selected } => Some(
+            Fields::of(
+                row,
+                &columns::COUNTED,
+                json!({ "cpu": cpu, "selected": selected }),
+            )
+            .beside(&total),
+        ),
         _ => None,
     };
     let mut head = json!({
@@ -217,6 +289,15 @@ pub fn report_line(host: &Host, report: &Report, advised: &[Advice], top: Option
     if report.total.cost(report.lead).is_ok() {
         tail["cpu_pct_by_cause"] = causes(&report.causes);
     }
-    let rows = top.and_then(|top| report.processes.get(..top)).unwrap_or(&report.processes);
-    line(&Whole { head, processes: Processes { rows, total: &total }, tail })
+    let rows = top
+        .and_then(|top| report.processes.get(..top))
+        .unwrap_or(&report.processes);
+    line(&Whole {
+        head,
+        processes: Processes {
+            rows,
+            total: &total,
+        },
+        tail,
+    })
 }

@@ -26,7 +26,9 @@ impl Axis {
     fn decades(first: i32, last: i32, label: impl Fn(f64) -> String) -> Self {
         Self {
             range: [first.into(), last.into()],
-            ticks: (first..=last).map(|power| (power.into(), label(10f64.powi(power)))).collect(),
+            ticks: (first..=last)
+                .map(|power| (power.into(), label(10f64.powi(power))))
+                .collect(),
         }
     }
 }
@@ -48,16 +50,28 @@ pub struct Plot {
 impl Plot {
     /// Loss against rate, on log axes. Each curve is tagged with a letter, so colour is not needed.
     pub fn of_curves(curves: &[Curve]) -> Self {
-        let x = Axis::decades(RATE_RANGE_PER_S.0.log10() as i32, RATE_RANGE_PER_S.1.log10() as i32, |per_s| {
-            human::count(per_s).replace(".0", "")
-        });
+        let x = Axis::decades(
+            RATE_RANGE_PER_S.0.log10() as i32,
+            RATE_RANGE_PER_S.1.log10() as i32,
+            |per_s| human::count(per_s).replace(".0", ""),
+        );
         let y = Axis::decades(-2, 2, |pct| format!("{pct}%"));
-        let mut plot = Self { x, y, lines: Vec::new(), marks: Vec::new() };
+        let mut plot = Self {
+            x,
+            y,
+            lines: Vec::new(),
+            marks: Vec::new(),
+        };
         for (at, curve) in curves.iter().enumerate().rev() {
-            let points: Vec<_> =
-                curve.points.iter().map(|&(per_s, loss_pct)| Self::log_point(per_s, loss_pct)).collect();
+            let points: Vec<_> = curve
+                .points
+                .iter()
+                .map(|&(per_s, loss_pct)| Self::log_point(per_s, loss_pct))
+                .collect();
             let tag_x = plot.x.range[0] + 0.45 + 0.4 * at as f64;
-            let tagged = points.iter().min_by(|a, b| (a.0 - tag_x).abs().total_cmp(&(b.0 - tag_x).abs()));
+            let tagged = points
+                .iter()
+                .min_by(|a, b| (a.0 - tag_x).abs().total_cmp(&(b.0 - tag_x).abs()));
             let color = curve_color(curve, curves);
             plot.marks.extend(tagged.map(|&point| Mark {
                 at: point,
@@ -79,7 +93,13 @@ impl Plot {
         if !unicode {
             to_ascii(&mut buffer);
         }
-        let row = |y| (0..width).map(|x| buffer[(x, y)].symbol()).collect::<String>().trim_end().to_owned();
+        let row = |y| {
+            (0..width)
+                .map(|x| buffer[(x, y)].symbol())
+                .collect::<String>()
+                .trim_end()
+                .to_owned()
+        };
         (0..height).map(row).collect()
     }
 }
@@ -90,8 +110,13 @@ pub fn curve_tag(at: usize) -> char {
 
 /// Beside measured curves, the published ones fade.
 pub fn curve_color(curve: &Curve, all: &[Curve]) -> Color {
-    match (curve.tlb, curve.series.is_some_and(|series| series.huge_pages)) {
-        _ if curve.origin == Origin::Published && all.iter().any(|other| other.origin != Origin::Published) => {
+    match (
+        curve.tlb,
+        curve.series.is_some_and(|series| series.huge_pages),
+    ) {
+        _ if curve.origin == Origin::Published
+            && all.iter().any(|other| other.origin != Origin::Published) =>
+        {
             Color::DarkGray
         }
         (Tlb::Flushed, false) => Color::Magenta,
@@ -103,7 +128,14 @@ pub fn curve_color(curve: &Curve, all: &[Curve]) -> Color {
 
 impl Widget for Plot {
     fn render(self, area: Rect, buffer: &mut Buffer) {
-        let label_width = self.y.ticks.iter().map(|(_, label)| label.len() as u16).max().unwrap_or(0).max(4);
+        let label_width = self
+            .y
+            .ticks
+            .iter()
+            .map(|(_, label)| label.len() as u16)
+            .max()
+            .unwrap_or(0)
+            .max(4);
         let footer = u16::from(!self.x.ticks.is_empty());
         if area.width < label_width + 8 || area.height < footer + 2 {
             return;
@@ -118,7 +150,12 @@ impl Widget for Plot {
         let dim = Style::new().dim();
         (field.top()..field.bottom()).for_each(|y| buffer.set_string(field.x - 1, y, "│", dim));
         for (value, label) in &self.y.ticks {
-            buffer.set_string(area.x, row_of(*value), format!("{label:>0$}┤", usize::from(label_width)), dim);
+            buffer.set_string(
+                area.x,
+                row_of(*value),
+                format!("{label:>0$}┤", usize::from(label_width)),
+                dim,
+            );
         }
         let mut free_from = area.x;
         for (value, label) in &self.x.ticks {
@@ -135,7 +172,10 @@ impl Widget for Plot {
         let paint = |context: &mut ratatui::widgets::canvas::Context| {
             for (color, points) in &self.lines {
                 let next = points.iter().skip(1).chain(points.last());
-                points.iter().zip(next).for_each(|(a, b)| context.draw(&Line::new(a.0, a.1, b.0, b.1, *color)));
+                points
+                    .iter()
+                    .zip(next)
+                    .for_each(|(a, b)| context.draw(&Line::new(a.0, a.1, b.0, b.1, *color)));
             }
         };
         Canvas::default()
@@ -146,10 +186,22 @@ impl Widget for Plot {
             .render(field, buffer);
         let mut taken: Vec<(u16, u16)> = Vec::new();
         for mark in &self.marks {
-            let (x, y) = (field.x + self.x.cell(mark.at.0, field.width), row_of(mark.at.1));
-            let (x, y) = (x + taken.iter().filter(|cell| **cell == (x, y)).count() as u16, y);
+            let (x, y) = (
+                field.x + self.x.cell(mark.at.0, field.width),
+                row_of(mark.at.1),
+            );
+            let (x, y) = (
+                x + taken.iter().filter(|cell| **cell == (x, y)).count() as u16,
+                y,
+            );
             taken.push((field.x + self.x.cell(mark.at.0, field.width), y));
-            let x = x.min(field.right().saturating_sub(mark.text.chars().count() as u16)).max(field.x);
+            let x = x
+                .min(
+                    field
+                        .right()
+                        .saturating_sub(mark.text.chars().count() as u16),
+                )
+                .max(field.x);
             buffer.set_stringn(x, y, &mark.text, usize::from(field.right() - x), mark.style);
         }
     }
@@ -158,14 +210,22 @@ impl Widget for Plot {
 /// Whether the locale and the terminal can show line-drawing and braille characters.
 pub fn terminal_has_unicode() -> bool {
     let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-    let locale = ["LC_ALL", "LC_CTYPE", "LANG"].into_iter().find_map(variable).unwrap_or_default().to_lowercase();
+    let locale = ["LC_ALL", "LC_CTYPE", "LANG"]
+        .into_iter()
+        .find_map(variable)
+        .unwrap_or_default()
+        .to_lowercase();
     locale.replace('-', "").contains("utf8")
         && !variable("TERM").is_some_and(|term| term == "linux" || term.starts_with("vt"))
 }
 
 /// Redraws a finished frame in ASCII.
 pub fn to_ascii(buffer: &mut Buffer) {
-    for cell in buffer.content.iter_mut().filter(|cell| !cell.symbol().is_ascii()) {
+    for cell in buffer
+        .content
+        .iter_mut()
+        .filter(|cell| !cell.symbol().is_ascii())
+    {
         let plain = match cell.symbol().chars().next().unwrap_or(' ') {
             '─' => '-',
             '│' => '|',
@@ -179,11 +239,13 @@ pub fn to_ascii(buffer: &mut Buffer) {
             '▲' => '^',
             '\u{2800}' => ' ',
             // The lower four dots of a braille cell, then the upper four.
-            dots @ '\u{2801}'..='\u{28ff}' => match (dots as u32 & 0xe4 != 0, dots as u32 & 0x1b != 0) {
-                (true, true) => ':',
-                (true, false) => '.',
-                _ => '\'',
-            },
+            dots @ '\u{2801}'..='\u{28ff}' => {
+                match (dots as u32 & 0xe4 != 0, dots as u32 & 0x1b != 0) {
+                    (true, true) => ':',
+                    (true, false) => '.',
+                    _ => '\'',
+                }
+            }
             _ => '?',
         };
         cell.set_char(plain);

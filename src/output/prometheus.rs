@@ -17,12 +17,36 @@ const KEEP_LABEL_MS: u64 = 600_000;
 
 /// Counters that add up the intervals, so that a slow scrape misses nothing.
 static TOTALS: [(&str, &Column, &str); 6] = [
-    ("syscalls_total", &columns::SYSCALLS, "Syscalls since the exporter started."),
-    ("context_switches_total", &columns::SWITCHES, "Context switches since the exporter started."),
-    ("page_faults_total", &columns::FAULTS, "Page faults since the exporter started."),
-    ("interrupts_total", &columns::INTERRUPTS, "Interrupts since the exporter started."),
-    ("busy_seconds_total", &columns::BUSY, "Busy CPU time, over all selected CPUs."),
-    ("kpti_seconds_total", &columns::KPTI_TIME, "Estimated CPU time taken by KPTI, over all selected CPUs."),
+    (
+        "syscalls_total",
+        &columns::SYSCALLS,
+        "Syscalls since the exporter started.",
+    ),
+    (
+        "context_switches_total",
+        &columns::SWITCHES,
+        "Context switches since the exporter started.",
+    ),
+    (
+        "page_faults_total",
+        &columns::FAULTS,
+        "Page faults since the exporter started.",
+    ),
+    (
+        "interrupts_total",
+        &columns::INTERRUPTS,
+        "Interrupts since the exporter started.",
+    ),
+    (
+        "busy_seconds_total",
+        &columns::BUSY,
+        "Busy CPU time, over all selected CPUs.",
+    ),
+    (
+        "kpti_seconds_total",
+        &columns::KPTI_TIME,
+        "Estimated CPU time taken by KPTI, over all selected CPUs.",
+    ),
 ];
 
 #[derive(Default)]
@@ -34,7 +58,10 @@ pub struct Metrics {
 }
 
 fn label(name: &str, value: &str) -> String {
-    format!("{name}=\"{}\"", printable(value).replace('\\', "\\\\").replace('"', "\\\""))
+    format!(
+        "{name}=\"{}\"",
+        printable(value).replace('\\', "\\\\").replace('"', "\\\"")
+    )
 }
 
 fn base_units(column: &Column, row: &Row) -> Option<f64> {
@@ -42,14 +69,38 @@ fn base_units(column: &Column, row: &Row) -> Option<f64> {
     Some(number(&column.value(row))? / if is_percent { 100.0 } else { 1.0 })
 }
 
-fn family(page: &mut String, name: &str, help: &str, series: impl IntoIterator<Item = (String, f64)>) {
-    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+fn family(
+    page: &mut String,
+    name: &str,
+    help: &str,
+    series: impl IntoIterator<Item = (String, f64)>,
+) {
+    let kind = if name.ends_with("_total") {
+        "counter"
+    } else {
+        "gauge"
+    };
     for (at, (labels, value)) in series.into_iter().enumerate() {
         if at == 0 {
-            let _ = writeln!(page, "# HELP kptitop_{name} {help}\n# TYPE kptitop_{name} {kind}");
+            let _ = writeln!(
+                page,
+                "# HELP kptitop_{name} {help}\n# TYPE kptitop_{name} {kind}"
+            );
         }
-        let labels = if labels.is_empty() { labels } else { format!("{{{labels}}}") };
-        let _ = writeln!(page, "kptitop_{name}{labels} {}", if kind == "counter" { value } else { rounded(value) });
+        let labels = if labels.is_empty() {
+            labels
+        } else {
+            format!("{{{labels}}}")
+        };
+        let _ = writeln!(
+            page,
+            "kptitop_{name}{labels} {}",
+            if kind == "counter" {
+                value
+            } else {
+                rounded(value)
+            }
+        );
     }
 }
 
@@ -66,9 +117,19 @@ pub fn host_page(host: &Host) -> String {
         label("cpu_model", &host.cpu.short_name()),
         label("hypervisor", host.hypervisor.as_deref().unwrap_or_default()),
     ];
-    family(&mut page, "host_info", "The host and the exporter's version.", [(facts.join(","), 1.0)]);
+    family(
+        &mut page,
+        "host_info",
+        "The host and the exporter's version.",
+        [(facts.join(","), 1.0)],
+    );
     let kpti_on = (host.kpti != KptiState::Unknown).then(|| f64::from(host.kpti == KptiState::On));
-    family(&mut page, "kpti_enabled", "Whether KPTI is on; absent if that is unknown.", unlabelled(kpti_on));
+    family(
+        &mut page,
+        "kpti_enabled",
+        "Whether KPTI is on; absent if that is unknown.",
+        unlabelled(kpti_on),
+    );
     family(
         &mut page,
         "pcid_available",
@@ -82,34 +143,89 @@ impl Metrics {
     pub fn page(&mut self, host: &Host, report: &Report) -> String {
         let mut page = host_page(host);
         let cpu_count = report.cpu_count() as f64;
-        family(&mut page, "cpus", "The CPUs that the totals cover.", unlabelled(Some(cpu_count)));
+        family(
+            &mut page,
+            "cpus",
+            "The CPUs that the totals cover.",
+            unlabelled(Some(cpu_count)),
+        );
         for ((name, column, help), total) in TOTALS.iter().zip(&mut self.totals) {
-            let per_s = base_units(column, &report.total)
-                .map(|rate| if name.contains("seconds") { rate * cpu_count } else { rate });
+            let per_s = base_units(column, &report.total).map(|rate| {
+                if name.contains("seconds") {
+                    rate * cpu_count
+                } else {
+                    rate
+                }
+            });
             *total += per_s.unwrap_or(0.0) * report.interval_s;
             family(&mut page, name, help, unlabelled(per_s.map(|_| *total)));
         }
         let mut inexact = Vec::new();
         for column in columns::COUNTED.into_iter().chain(columns::ESTIMATED) {
             let Some(name) = column.metric else { continue };
-            family(&mut page, name, column.help, unlabelled(base_units(column, &report.total)));
-            let of_cpu = |row: &Row| Some((label("cpu", &row.name()), base_units(column, row)?));
-            family(&mut page, &format!("cpu_{name}"), column.help, report.selected_cpus().filter_map(of_cpu));
-            let quality = column.value(&report.total).ok().and_then(|figure| figure.quality.label());
-            inexact.extend(
-                quality.map(|quality| (format!("{},{}", label("metric", name), label("quality", quality)), 1.0)),
+            family(
+                &mut page,
+                name,
+                column.help,
+                unlabelled(base_units(column, &report.total)),
             );
+            let of_cpu = |row: &Row| Some((label("cpu", &row.name()), base_units(column, row)?));
+            family(
+                &mut page,
+                &format!("cpu_{name}"),
+                column.help,
+                report.selected_cpus().filter_map(of_cpu),
+            );
+            let quality = column
+                .value(&report.total)
+                .ok()
+                .and_then(|figure| figure.quality.label());
+            inexact.extend(quality.map(|quality| {
+                (
+                    format!("{},{}", label("metric", name), label("quality", quality)),
+                    1.0,
+                )
+            }));
         }
-        family(&mut page, "inexact_info", "Host figures that are sampled, scaled or partial.", inexact);
-        self.top(&mut page, report, "command", &report.groups(GroupBy::Command));
+        family(
+            &mut page,
+            "inexact_info",
+            "Host figures that are sampled, scaled or partial.",
+            inexact,
+        );
+        self.top(
+            &mut page,
+            report,
+            "command",
+            &report.groups(GroupBy::Command),
+        );
         self.top(&mut page, report, "cgroup", &report.groups(GroupBy::Cgroup));
-        self.top(&mut page, report, "syscall", &report.syscall_rows(&report.processes));
+        self.top(
+            &mut page,
+            report,
+            "syscall",
+            &report.syscall_rows(&report.processes),
+        );
         let probe = &report.probe;
         self.dropped += probe.dropped;
-        let basis =
-            report.total.cost(report.lead).as_ref().ok().map(|estimate| (label("basis", estimate.basis.name()), 1.0));
-        family(&mut page, "estimate_info", "What the estimates rest on.", basis);
-        family(&mut page, "probe_info", "The source of syscall counts.", [(label("source", probe.source.name()), 1.0)]);
+        let basis = report
+            .total
+            .cost(report.lead)
+            .as_ref()
+            .ok()
+            .map(|estimate| (label("basis", estimate.basis.name()), 1.0));
+        family(
+            &mut page,
+            "estimate_info",
+            "What the estimates rest on.",
+            basis,
+        );
+        family(
+            &mut page,
+            "probe_info",
+            "The source of syscall counts.",
+            [(label("source", probe.source.name()), 1.0)],
+        );
         family(
             &mut page,
             "probe_duty_ratio",
@@ -137,30 +253,60 @@ impl Metrics {
         let admitted = self.admitted.entry(label_name).or_default();
         admitted.retain(|_, mattered_ms| report.end_unix_ms.abs_diff(*mattered_ms) < KEEP_LABEL_MS);
         let matters = |row: &&Row| {
-            number(&row.syscalls_per_s) >= Some(WORTH_A_SERIES_PER_S) || number(&row.busy_pct) >= Some(1.0)
+            number(&row.syscalls_per_s) >= Some(WORTH_A_SERIES_PER_S)
+                || number(&row.busy_pct) >= Some(1.0)
         };
-        for (rank, row) in rows.iter().filter(matters).take(MOST_LABEL_VALUES / 2).enumerate() {
+        for (rank, row) in rows
+            .iter()
+            .filter(matters)
+            .take(MOST_LABEL_VALUES / 2)
+            .enumerate()
+        {
             let name = printable(&row.name()).into_owned();
             // The dearest of all is never left out, since it is what an alert is about.
             if rank == 0 && admitted.len() == MOST_LABEL_VALUES && !admitted.contains_key(&name) {
-                let stalest =
-                    admitted.iter().min_by_key(|(_, mattered_ms)| **mattered_ms).map(|(name, _)| name.clone());
+                let stalest = admitted
+                    .iter()
+                    .min_by_key(|(_, mattered_ms)| **mattered_ms)
+                    .map(|(name, _)| name.clone());
                 admitted.retain(|known, _| Some(known) != stalest.as_ref());
             }
             if admitted.len() < MOST_LABEL_VALUES || admitted.contains_key(&name) {
                 admitted.insert(name, report.end_unix_ms);
             }
         }
-        for column in [&columns::BUSY, &columns::SYSCALLS, columns::ranking(report.lead)] {
+        for column in [
+            &columns::BUSY,
+            &columns::SYSCALLS,
+            columns::ranking(report.lead),
+        ] {
             let mut sums: BTreeMap<String, f64> = BTreeMap::new();
-            for (row, value) in rows.iter().filter_map(|row| Some((row, base_units(column, row)?))) {
+            for (row, value) in rows
+                .iter()
+                .filter_map(|row| Some((row, base_units(column, row)?)))
+            {
                 let name = printable(&row.name()).into_owned();
                 *sums
-                    .entry(label(label_name, if admitted.contains_key(&name) { &name } else { "(other)" }))
+                    .entry(label(
+                        label_name,
+                        if admitted.contains_key(&name) {
+                            &name
+                        } else {
+                            "(other)"
+                        },
+                    ))
                     .or_default() += value;
             }
-            let help = format!("By {label_name}, where a ratio of 1 is one CPU. {}", column.help);
-            family(page, &format!("{label_name}_{}", column.metric.unwrap_or_default()), &help, sums);
+            let help = format!(
+                "By {label_name}, where a ratio of 1 is one CPU. {}",
+                column.help
+            );
+            family(
+                page,
+                &format!("{label_name}_{}", column.metric.unwrap_or_default()),
+                &help,
+                sums,
+            );
         }
     }
 }
@@ -172,15 +318,37 @@ mod tests {
 
     #[test]
     fn labels_stay_bounded_and_inert_and_missing_figures_are_absent() {
-        let (here, mut metrics, mut page) = (host(KptiState::On, true), Metrics::default(), String::new());
+        let (here, mut metrics, mut page) =
+            (host(KptiState::On, true), Metrics::default(), String::new());
         for round in 0..20 {
-            let named = |n: u32| process(n + 1, &format!("a\"\n\\{round}-{n}"), 2.0, &[("read", 1000)]);
-            page = metrics.page(&here, &report(&here, &sample(2, (0..50).map(named).collect())));
+            let named = |n: u32| {
+                process(
+                    n + 1,
+                    &format!("a\"\n\\{round}-{n}"),
+                    2.0,
+                    &[("read", 1000)],
+                )
+            };
+            page = metrics.page(
+                &here,
+                &report(&here, &sample(2, (0..50).map(named).collect())),
+            );
         }
-        let series: Vec<&str> =
-            page.lines().filter(|line| line.starts_with("kptitop_command_syscalls_per_second{")).collect();
-        assert!(series.len() <= MOST_LABEL_VALUES + 1 && series[1].contains(r#"command="a\"\\n\\19-"#), "{series:?}");
-        assert!(page.lines().all(|line| line.starts_with("kptitop_") || line.starts_with("# ")));
-        assert!(page.contains("\nkptitop_syscalls_total 1000000\n") && !page.contains("instructions_per_cycle"));
+        let series: Vec<&str> = page
+            .lines()
+            .filter(|line| line.starts_with("kptitop_command_syscalls_per_second{"))
+            .collect();
+        assert!(
+            series.len() <= MOST_LABEL_VALUES + 1 && series[1].contains(r#"command="a\"\\n\\19-"#),
+            "{series:?}"
+        );
+        assert!(
+            page.lines()
+                .all(|line| line.starts_with("kptitop_") || line.starts_with("# "))
+        );
+        assert!(
+            page.contains("\nkptitop_syscalls_total 1000000\n")
+                && !page.contains("instructions_per_cycle")
+        );
     }
 }

@@ -18,13 +18,34 @@ const HEADER_EVERY: usize = 20;
 
 /// The host in a few phrases, the most telling first.
 pub fn host_phrases(host: &Host) -> Vec<String> {
-    let mut phrases = vec![format!("KPTI {}", host.kpti.name()), host.pcid_label().into()];
+    let mut phrases = vec![
+        format!("KPTI {}", host.kpti.name()),
+        host.pcid_label().into(),
+    ];
     phrases.extend(host.hostname.clone());
-    phrases.push(format!("{} x{}", host.cpu.short_name(), host.online_cpus.len()));
-    phrases.extend(host.hypervisor.clone().map(|name| if name == "unidentified" { "VM".into() } else { name }));
-    phrases.extend(host.huge_pages.transparent.as_ref().map(|setting| format!("THP {setting}")));
+    phrases.push(format!(
+        "{} x{}",
+        host.cpu.short_name(),
+        host.online_cpus.len()
+    ));
+    phrases.extend(host.hypervisor.clone().map(|name| {
+        if name == "unidentified" {
+            "VM".into()
+        } else {
+            name
+        }
+    }));
+    phrases.extend(
+        host.huge_pages
+            .transparent
+            .as_ref()
+            .map(|setting| format!("THP {setting}")),
+    );
     phrases.extend(host.kernel.clone());
-    phrases.iter().map(|phrase| printable(phrase).into_owned()).collect()
+    phrases
+        .iter()
+        .map(|phrase| printable(phrase).into_owned())
+        .collect()
 }
 
 pub fn probe_phrase(probe: &Probe) -> String {
@@ -47,10 +68,30 @@ pub fn probe_phrase(probe: &Probe) -> String {
 /// Each reason that figures of the total are missing or partial, after the columns that it affects.
 pub fn gaps(report: &Report) -> Vec<String> {
     let mut gaps: Vec<(Vec<&str>, Reason)> = Vec::new();
-    gaps.extend(report.probe.shortfall.clone().map(|why| (vec![columns::SYSCALLS.title], why)));
-    let rows = [Some(&report.total), report.selected_cpus().next().filter(|_| report.scope.processes.is_none())];
-    for column in columns::for_cpus(report.lead, &report.total).into_iter().filter(|column| !column.is_text()) {
-        let Some(why) = rows.iter().flatten().find_map(|row| column.value(row).err()).filter(|why| *why != IDLE) else {
+    gaps.extend(
+        report
+            .probe
+            .shortfall
+            .clone()
+            .map(|why| (vec![columns::SYSCALLS.title], why)),
+    );
+    let rows = [
+        Some(&report.total),
+        report
+            .selected_cpus()
+            .next()
+            .filter(|_| report.scope.processes.is_none()),
+    ];
+    for column in columns::for_cpus(report.lead, &report.total)
+        .into_iter()
+        .filter(|column| !column.is_text())
+    {
+        let Some(why) = rows
+            .iter()
+            .flatten()
+            .find_map(|row| column.value(row).err())
+            .filter(|why| *why != IDLE)
+        else {
             continue;
         };
         match gaps.iter_mut().find(|(_, known)| *known == why) {
@@ -59,15 +100,24 @@ pub fn gaps(report: &Report) -> Vec<String> {
             None => gaps.push((vec![column.title], why)),
         }
     }
-    gaps.extend(report.processes_missing.clone().map(|why| (vec!["Processes"], why)));
-    gaps.into_iter().map(|(titles, why)| format!("{}: {}", titles.join(" "), printable(why.as_str()))).collect()
+    gaps.extend(
+        report
+            .processes_missing
+            .clone()
+            .map(|why| (vec!["Processes"], why)),
+    );
+    gaps.into_iter()
+        .map(|(titles, why)| format!("{}: {}", titles.join(" "), printable(why.as_str())))
+        .collect()
 }
 
 /// In one line, what a probe would add and how to get one.
 pub fn shortfall(report: &Report) -> Option<String> {
     let why = report.probe.shortfall.as_ref()?;
     Some(match why.as_str().contains("sudo") {
-        true => "Partial (>): only reads and writes are seen. sudo adds every syscall and CPU.".into(),
+        true => {
+            "Partial (>): only reads and writes are seen. sudo adds every syscall and CPU.".into()
+        }
         false => format!("Partial (>): {}.", printable(why.as_str())),
     })
 }
@@ -89,23 +139,37 @@ pub struct Rows {
 }
 
 impl Rows {
-    pub fn interval(&mut self, report: &Report, per_cpu: bool, top: usize, utc_offset_s: i64) -> String {
+    pub fn interval(
+        &mut self,
+        report: &Report,
+        per_cpu: bool,
+        top: usize,
+        utc_offset_s: i64,
+    ) -> String {
         let mut columns = columns::for_cpus(report.lead, &report.total);
         columns.retain(|column| per_cpu || column.key != columns::CPU.key);
         let layout = Layout::fit(columns, WIDTH - 8);
-        let (time, header) =
-            (human::clock(report.end_unix_ms, utc_offset_s), format!("{:8}{}\n", "TIME", layout.header()));
+        let (time, header) = (
+            human::clock(report.end_unix_ms, utc_offset_s),
+            format!("{:8}{}\n", "TIME", layout.header()),
+        );
         let mut text = String::new();
         if per_cpu || top > 0 || header != self.header || self.since_header >= HEADER_EVERY {
             text += &header;
             (self.header, self.since_header) = (header, 0);
         }
         self.since_header += 1;
-        for row in [&report.total].into_iter().chain(report.selected_cpus().filter(|_| per_cpu)) {
+        for row in [&report.total]
+            .into_iter()
+            .chain(report.selected_cpus().filter(|_| per_cpu))
+        {
             let _ = writeln!(text, "{time}{}", layout.row(row));
         }
         if top > 0 {
-            text += &table(columns::for_processes(report.lead, &report.total), report.processes.iter().take(top));
+            text += &table(
+                columns::for_processes(report.lead, &report.total),
+                report.processes.iter().take(top),
+            );
         }
         text + if per_cpu || top > 0 { "\n" } else { "" }
     }
@@ -113,13 +177,22 @@ impl Rows {
 
 fn table<'a>(columns: columns::Columns, rows: impl Iterator<Item = &'a Row>) -> String {
     let layout = Layout::fit(columns, WIDTH + 10);
-    [layout.header()].into_iter().chain(rows.map(|row| layout.row(row))).map(|line| line + "\n").collect()
+    [layout.header()]
+        .into_iter()
+        .chain(rows.map(|row| layout.row(row)))
+        .map(|line| line + "\n")
+        .collect()
 }
 
 /// One report over a whole command.
 pub fn command_summary(host: &Host, report: &Report, advice: &[Advice], top: usize) -> String {
     let mut lines = vec![String::new(), host_phrases(host).join("  ")];
-    lines.extend(labelled("", 0, &Verdict::new(host, report, advice).line(), WIDTH));
+    lines.extend(labelled(
+        "",
+        0,
+        &Verdict::new(host, report, advice).line(),
+        WIDTH,
+    ));
     let processes = report.processes.len();
     let plural = if processes == 1 { "" } else { "es" };
     lines.push(format!(
@@ -128,13 +201,23 @@ pub fn command_summary(host: &Host, report: &Report, advice: &[Advice], top: usi
         probe_phrase(&report.probe)
     ));
     lines.extend(shortfall(report));
-    let programs =
-        table(columns::for_groups(report.lead, &report.total), report.groups(GroupBy::Command).iter().take(top));
-    let by_syscall = vec![&columns::SYSCALL, &columns::SYSCALLS, columns::ranking(report.lead), &columns::TOP_CALLER];
+    let programs = table(
+        columns::for_groups(report.lead, &report.total),
+        report.groups(GroupBy::Command).iter().take(top),
+    );
+    let by_syscall = vec![
+        &columns::SYSCALL,
+        &columns::SYSCALLS,
+        columns::ranking(report.lead),
+        &columns::TOP_CALLER,
+    ];
     format!(
         "{}\n\n{programs}\n{}",
         lines.join("\n"),
-        table(by_syscall, report.syscall_rows(&report.processes).iter().take(top))
+        table(
+            by_syscall,
+            report.syscall_rows(&report.processes).iter().take(top)
+        )
     )
 }
 
@@ -146,17 +229,35 @@ pub fn estimate(estimate: &Estimate, inputs: &str, by_cause: &Causes) -> String 
         .map(|(cause, pct)| format!("{cause} {}%", percent(pct)));
     let shares = Some(shares.collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty());
     let by_cause = shares.map_or(String::new(), |shares| format!("By cause: {shares}.\n"));
-    format!("KPTI loss {}.\nFor {inputs}.\n{by_cause}", loss_with_range(estimate).unwrap_or_default())
+    format!(
+        "KPTI loss {}.\nFor {inputs}.\n{by_cause}",
+        loss_with_range(estimate).unwrap_or_default()
+    )
 }
 
 pub fn advice_lines(advice: &[Advice], lead: Lead, width: usize) -> Vec<String> {
     let mut lines = Vec::new();
     for (item, rank) in advice.iter().zip(1..) {
-        let would = if lead == Lead::Today { "saves about" } else { "with KPTI on, would save about" };
-        let gain = item.gain_cpu_pct.map_or(String::new(), |pct| format!(" ({would} {}% of CPU time)", percent(pct)));
-        lines.extend(labelled(&format!("  {rank}."), 5, &format!("{}{gain}", item.headline), width));
+        let would = if lead == Lead::Today {
+            "saves about"
+        } else {
+            "with KPTI on, would save about"
+        };
+        let gain = item.gain_cpu_pct.map_or(String::new(), |pct| {
+            format!(" ({would} {}% of CPU time)", percent(pct))
+        });
+        lines.extend(labelled(
+            &format!("  {rank}."),
+            5,
+            &format!("{}{gain}", item.headline),
+            width,
+        ));
         lines.extend(labelled("", 5, &item.evidence, width));
-        lines.extend(item.command.iter().map(|command| format!("     $ {}", printable(command))));
+        lines.extend(
+            item.command
+                .iter()
+                .map(|command| format!("     $ {}", printable(command))),
+        );
     }
     if lines.is_empty() {
         lines.push("  Nothing stands out.".into());

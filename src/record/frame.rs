@@ -27,20 +27,28 @@ impl Label {
     pub fn to_bytes(self) -> Vec<u8> {
         let mut bytes = vec![self.kind as u8];
         bytes.extend(
-            [self.stored_bytes, self.unpacked_bytes, self.cost_cpu_pct.to_bits(), self.checksum]
-                .into_iter()
-                .flat_map(u32::to_le_bytes),
+            [
+                self.stored_bytes,
+                self.unpacked_bytes,
+                self.cost_cpu_pct.to_bits(),
+                self.checksum,
+            ]
+            .into_iter()
+            .flat_map(u32::to_le_bytes),
         );
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         bytes
     }
 
     pub fn parse(bytes: &[u8; LABEL_BYTES]) -> Result<Self, &'static str> {
-        let word = |number: usize| u32::from_le_bytes([1, 2, 3, 4].map(|byte| bytes[4 * number + byte]));
+        let word =
+            |number: usize| u32::from_le_bytes([1, 2, 3, 4].map(|byte| bytes[4 * number + byte]));
         if word(4) != crc32fast::hash(&bytes[..LABEL_BYTES - 4]) {
             return Err("a frame's label fails its checksum");
         }
-        let kind = [Kind::Header, Kind::KeySample, Kind::Sample].into_iter().find(|kind| *kind as u8 == bytes[0]);
+        let kind = [Kind::Header, Kind::KeySample, Kind::Sample]
+            .into_iter()
+            .find(|kind| *kind as u8 == bytes[0]);
         if word(0).max(word(1)) as usize > MOST_BYTES {
             return Err("a frame is larger than the limit of 16 MiB");
         }

@@ -38,7 +38,10 @@ pub struct Recording {
 
 impl Recording {
     pub fn open(path: &Path) -> Result<Self> {
-        ensure!(std::fs::metadata(path)?.is_file(), "it is not a regular file");
+        ensure!(
+            std::fs::metadata(path)?.is_file(),
+            "it is not a regular file"
+        );
         let file = File::open(path)?;
         let mut preamble = Vec::new();
         (&file).take(PREAMBLE_BYTES).read_to_end(&mut preamble)?;
@@ -48,7 +51,9 @@ impl Recording {
         match version.try_into().map(u32::from_le_bytes) {
             Ok(VERSION) => {}
             Ok(newer @ VERSION..) => {
-                bail!("it is in format version {newer}, newer than this kptitop reads ({VERSION}); upgrade kptitop")
+                bail!(
+                    "it is in format version {newer}, newer than this kptitop reads ({VERSION}); upgrade kptitop"
+                )
             }
             Ok(_) => bail!("it is corrupt: its format version is 0"),
             Err(_) => bail!("it is cut short inside its header"),
@@ -59,12 +64,19 @@ impl Recording {
             (None, Some(Damage::Corrupt(why))) => bail!("it is corrupt: {why}"),
             (None, _) => bail!("it is cut short inside its header"),
         };
-        let header: Header = serde_json::from_slice(&stored_bytes(&file, &first).context("its header is corrupt")?)
-            .context("its header is corrupt")?;
+        let header: Header =
+            serde_json::from_slice(&stored_bytes(&file, &first).context("its header is corrupt")?)
+                .context("its header is corrupt")?;
         if let Some(defect) = header.profile.as_ref().and_then(|profile| profile.defect()) {
             bail!("the profile in it is corrupt: {defect}");
         }
-        Ok(Self { file, header, frames, damage, cursor: None })
+        Ok(Self {
+            file,
+            header,
+            frames,
+            damage,
+            cursor: None,
+        })
     }
 
     pub fn len(&self) -> usize {
@@ -87,12 +99,19 @@ impl Recording {
     }
 
     fn unpack(&mut self, number: usize) -> Result<Vec<u8>> {
-        let earlier = self.frames.get(..=number).context("there is no such sample")?;
+        let earlier = self
+            .frames
+            .get(..=number)
+            .context("there is no such sample")?;
         let key = earlier
             .iter()
             .rposition(|frame| frame.label.kind == Kind::KeySample)
             .context("no stream starts before it")?;
-        let (first, mut stream) = match self.cursor.take().filter(|(next, _)| (key + 1..=number).contains(next)) {
+        let (first, mut stream) = match self
+            .cursor
+            .take()
+            .filter(|(next, _)| (key + 1..=number).contains(next))
+        {
             Some(cursor) => cursor,
             None => {
                 let mut stream = Decoder::new()?;
@@ -105,12 +124,19 @@ impl Recording {
             let stored = stored_bytes(&self.file, frame)?;
             // One byte of room to spare shows a frame that holds more than its label says.
             unpacked = vec![0; frame.label.unpacked_bytes as usize + 1];
-            let (mut input, mut output) = (InBuffer::around(&stored), OutBuffer::around(&mut unpacked[..]));
+            let (mut input, mut output) = (
+                InBuffer::around(&stored),
+                OutBuffer::around(&mut unpacked[..]),
+            );
             let mut progress = None;
-            while progress.replace((input.pos(), output.pos())) != Some((input.pos(), output.pos())) {
+            while progress.replace((input.pos(), output.pos())) != Some((input.pos(), output.pos()))
+            {
                 stream.run(&mut input, &mut output)?;
             }
-            ensure!(output.pos() == frame.label.unpacked_bytes as usize, "it does not unpack to its stated size");
+            ensure!(
+                output.pos() == frame.label.unpacked_bytes as usize,
+                "it does not unpack to its stated size"
+            );
             unpacked.pop();
         }
         self.cursor = Some((number + 1, stream));
@@ -121,7 +147,9 @@ impl Recording {
 fn stored_bytes(file: &File, frame: &Frame) -> Result<Vec<u8>> {
     let mut bytes = vec![0; frame.label.stored_bytes as usize];
     file.read_exact_at(&mut bytes, frame.offset)?;
-    (crc32fast::hash(&bytes) == frame.label.checksum).then_some(bytes).ok_or_else(|| anyhow!("it fails its checksum"))
+    (crc32fast::hash(&bytes) == frame.label.checksum)
+        .then_some(bytes)
+        .ok_or_else(|| anyhow!("it fails its checksum"))
 }
 
 /// Every complete frame, the header's first.
@@ -134,13 +162,25 @@ fn scan(file: &File) -> Result<(Vec<Frame>, Option<Damage>)> {
             return Ok((frames, Some(Damage::CutShort)));
         }
         let in_place = |label: Label| {
-            if (label.kind == Kind::Header) == frames.is_empty() { Ok(label) } else { Err("a frame is out of place") }
+            if (label.kind == Kind::Header) == frames.is_empty() {
+                Ok(label)
+            } else {
+                Err("a frame is out of place")
+            }
         };
         let label = match Label::parse(&bytes).and_then(in_place) {
             Ok(label) => label,
-            Err(why) => return Ok((frames, Some(Damage::Corrupt(format!("{why}, at byte {offset}"))))),
+            Err(why) => {
+                return Ok((
+                    frames,
+                    Some(Damage::Corrupt(format!("{why}, at byte {offset}"))),
+                ));
+            }
         };
-        let frame = Frame { offset: offset + LABEL_BYTES as u64, label };
+        let frame = Frame {
+            offset: offset + LABEL_BYTES as u64,
+            label,
+        };
         offset = frame.offset + u64::from(label.stored_bytes);
         if offset > end {
             return Ok((frames, Some(Damage::CutShort)));

@@ -5,14 +5,22 @@ use proptest::prelude::*;
 use super::frame::{Kind, Label};
 use super::*;
 use crate::model::counters::Group;
-use crate::model::fixtures::{busy_sample, host, process, profile, reading, report, sample, seeded};
+use crate::model::fixtures::{
+    busy_sample, host, process, profile, reading, report, sample, seeded,
+};
 use crate::model::host::KptiState;
 use crate::model::sample::{Sample, Scope, ThreadSample, WorkingSet};
 use crate::model::value::Quality;
 
 fn header() -> Header {
     let here = host(KptiState::On, false);
-    Header { profile: Some(Profile { sweep: Vec::new(), ..profile(&here, 400.0, 10.0) }), host: here }
+    Header {
+        profile: Some(Profile {
+            sweep: Vec::new(),
+            ..profile(&here, 400.0, 10.0)
+        }),
+        host: here,
+    }
 }
 
 /// A sample that uses every field.
@@ -20,13 +28,29 @@ fn numbered(number: u64) -> Sample {
     let mut sample = busy_sample();
     sample.end_unix_ms += 1000 * number;
     sample.cpus[1].counters = vec![reading(Group::ItlbCycles, 9_000_000_000, number)];
-    (sample.host_switches, sample.probe.quality, sample.probe.null_syscall_ns) =
-        (Some(number), Quality::Sampled, Some(225));
-    sample.scope = Scope { cpus: Some(vec![0, 1, 3]), processes: None };
-    sample.threads =
-        vec![ThreadSample { pid: 4211, tid: 4212, name: "io\n".into(), cpu_ns: 5, switches: 6, faults: 7 }];
+    (
+        sample.host_switches,
+        sample.probe.quality,
+        sample.probe.null_syscall_ns,
+    ) = (Some(number), Quality::Sampled, Some(225));
+    sample.scope = Scope {
+        cpus: Some(vec![0, 1, 3]),
+        processes: None,
+    };
+    sample.threads = vec![ThreadSample {
+        pid: 4211,
+        tid: 4212,
+        name: "io\n".into(),
+        cpu_ns: 5,
+        switches: 6,
+        faults: 7,
+    }];
     let database = &mut sample.processes[0];
-    (database.io_bytes, database.resident_bytes, database.syscall_error_pct) = (Some(1 << 30), Some(1 << 33), 7);
+    (
+        database.io_bytes,
+        database.resident_bytes,
+        database.syscall_error_pct,
+    ) = (Some(1 << 30), Some(1 << 33), 7);
     database.working_set = Some(WorkingSet {
         referenced_bytes: 1 << 24,
         data_bytes: 2,
@@ -35,7 +59,11 @@ fn numbered(number: u64) -> Sample {
         text_huge_bytes: 5,
     });
     database.faults = Some(if number == 2 { 900_000 } else { number });
-    (sample.processes[2].syscalls, sample.processes[2].switches, sample.processes[2].exited) = (None, None, true);
+    (
+        sample.processes[2].syscalls,
+        sample.processes[2].switches,
+        sample.processes[2].exited,
+    ) = (None, None, true);
     sample
 }
 
@@ -61,7 +89,12 @@ fn open(bytes: &[u8]) -> anyhow::Result<Recording> {
 fn samples_come_back_whole_in_any_order() {
     let mut recording = open(&recorded((0..130).map(numbered)).0).unwrap();
     assert_eq!(
-        (&recording.header, recording.len(), recording.peak(), &recording.damage),
+        (
+            &recording.header,
+            recording.len(),
+            recording.peak(),
+            &recording.damage
+        ),
         (&header(), 130, Some(2), &None)
     );
     for number in [0, 1, 129, 59, 60, 61, 5, 5] {
@@ -74,7 +107,9 @@ fn the_stored_sample_of_version_1_still_opens_whole() {
     let mut recording = open(include_bytes!("../../tests/formats/recording-v1.kpti")).unwrap();
     assert_eq!(recording.header, header());
     assert_eq!(
-        (0..recording.len()).map(|at| recording.sample(at).unwrap()).collect::<Vec<_>>(),
+        (0..recording.len())
+            .map(|at| recording.sample(at).unwrap())
+            .collect::<Vec<_>>(),
         (0..3).map(numbered).collect::<Vec<_>>()
     );
 }
@@ -91,10 +126,14 @@ fn after_a_cut_at_any_byte_every_complete_sample_opens() {
                     (complete, ends.contains(&len)),
                     "at {len}"
                 );
-                (0..recording.len()).for_each(|at| assert_eq!(recording.sample(at).unwrap(), numbered(at as u64)));
+                (0..recording.len())
+                    .for_each(|at| assert_eq!(recording.sample(at).unwrap(), numbered(at as u64)));
             }
             Err(error) => {
-                assert!(complete == 0 && (len == 0 || error.to_string().contains("cut short")), "at {len}: {error}")
+                assert!(
+                    complete == 0 && (len == 0 || error.to_string().contains("cut short")),
+                    "at {len}: {error}"
+                )
             }
         }
     }
@@ -105,9 +144,16 @@ fn foreign_newer_and_oversized_files_are_named() {
     let why = |bytes: &[u8]| open(bytes).err().unwrap().to_string();
     assert!(why(b"{\"format\": \"json\"}").contains("not a kptitop recording"));
     assert!(why(b"KPTITOP\0\x02\0\0\0").contains("version 2"));
-    let huge =
-        Label { kind: Kind::KeySample, stored_bytes: 9, unpacked_bytes: u32::MAX, cost_cpu_pct: 0.0, checksum: 0 };
-    let damage = open(&[recorded([]).0, huge.to_bytes()].concat()).unwrap().damage;
+    let huge = Label {
+        kind: Kind::KeySample,
+        stored_bytes: 9,
+        unpacked_bytes: u32::MAX,
+        cost_cpu_pct: 0.0,
+        checksum: 0,
+    };
+    let damage = open(&[recorded([]).0, huge.to_bytes()].concat())
+        .unwrap()
+        .damage;
     assert!(matches!(damage, Some(Damage::Corrupt(why)) if why.contains("16 MiB")));
 }
 
@@ -121,26 +167,49 @@ fn a_frame_that_unpacks_past_its_stated_size_is_refused() {
         cost_cpu_pct: 0.0,
         checksum: crc32fast::hash(&bomb),
     };
-    let error = open(&[recorded([]).0, label.to_bytes(), bomb].concat()).unwrap().sample(0).unwrap_err();
+    let error = open(&[recorded([]).0, label.to_bytes(), bomb].concat())
+        .unwrap()
+        .sample(0)
+        .unwrap_err();
     assert!(format!("{error:#}").contains("stated size"), "{error:#}");
 }
 
 /// 16 CPUs and 200 processes with eight syscalls each, whose counts all change by up to 30%.
 fn server_sample(random: &mut fastrand::Rng) -> Sample {
-    let names = ["read", "write", "futex", "epoll_wait", "recvfrom", "sendto", "openat", "close"];
+    let names = [
+        "read",
+        "write",
+        "futex",
+        "epoll_wait",
+        "recvfrom",
+        "sendto",
+        "openat",
+        "close",
+    ];
     let worker = |pid: u32| {
         let mut vary = |typical: u32| u64::from(random.u32(typical * 7 / 10..=typical * 13 / 10));
-        let calls: Vec<_> =
-            names.iter().zip(0..).map(|(name, rank)| (*name, vary(20_000 >> rank >> (pid % 5)))).collect();
-        let mut worker = process(1000 + pid, &format!("worker-{pid}"), vary(7_000_000) as f64 / 1e6, &calls);
+        let calls: Vec<_> = names
+            .iter()
+            .zip(0..)
+            .map(|(name, rank)| (*name, vary(20_000 >> rank >> (pid % 5))))
+            .collect();
+        let mut worker = process(
+            1000 + pid,
+            &format!("worker-{pid}"),
+            vary(7_000_000) as f64 / 1e6,
+            &calls,
+        );
         (worker.switches, worker.faults, worker.resident_bytes) =
             (Some(vary(900)), Some(vary(60)), Some(u64::from(pid) << 20));
         worker
     };
     let mut sample = sample(16, (0..200).map(worker).collect());
     for cpu in &mut sample.cpus {
-        (cpu.busy_ns, cpu.user_ns, cpu.syscalls) =
-            (Some(random.u64(..1 << 30)), random.u64(..1 << 29), Some(random.u64(..1 << 18)));
+        (cpu.busy_ns, cpu.user_ns, cpu.syscalls) = (
+            Some(random.u64(..1 << 30)),
+            random.u64(..1 << 29),
+            Some(random.u64(..1 << 18)),
+        );
     }
     sample
 }
@@ -148,8 +217,14 @@ fn server_sample(random: &mut fastrand::Rng) -> Sample {
 #[test]
 fn an_hour_of_a_busy_server_fits_in_20_mb() {
     let mut random = fastrand::Rng::with_seed(1);
-    let two_minutes = recorded((0..120).map(|_| server_sample(&mut random))).0.len();
-    assert!(30 * two_minutes <= 20_000_000, "an hour takes {} bytes", 30 * two_minutes);
+    let two_minutes = recorded((0..120).map(|_| server_sample(&mut random)))
+        .0
+        .len();
+    assert!(
+        30 * two_minutes <= 20_000_000,
+        "an hour takes {} bytes",
+        30 * two_minutes
+    );
 }
 
 #[test]
@@ -159,7 +234,9 @@ fn benchmark_a_day_long_recording() {
     let (hour, ends) = recorded((0..3600).map(|_| server_sample(&mut random)));
     let path = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("target/day.kpti");
     let mut file = std::fs::File::create(&path).unwrap();
-    (0..24).for_each(|at| std::io::Write::write_all(&mut file, &hour[if at == 0 { 0 } else { ends[0] }..]).unwrap());
+    (0..24).for_each(|at| {
+        std::io::Write::write_all(&mut file, &hour[if at == 0 { 0 } else { ends[0] }..]).unwrap()
+    });
     let start = Instant::now();
     let mut recording = Recording::open(&path).unwrap();
     assert_eq!(recording.sample(86_399).unwrap().processes.len(), 200);

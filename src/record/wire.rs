@@ -8,15 +8,28 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::counters::{Group, Reading};
 use crate::model::sample::{
-    CpuSample, Gap, Identity, ProbeSample, ProcessSample, Sample, Scope, Source, SyscallCount, ThreadSample, WorkingSet,
+    CpuSample, Gap, Identity, ProbeSample, ProcessSample, Sample, Scope, Source, SyscallCount,
+    ThreadSample, WorkingSet,
 };
 use crate::model::syscall::{Abi, SyscallId};
 use crate::model::value::Quality;
 
 // A value's code is its place in one of these lists.
-const QUALITIES: [Quality; 4] = [Quality::Exact, Quality::Scaled, Quality::Sampled, Quality::Partial];
+const QUALITIES: [Quality; 4] = [
+    Quality::Exact,
+    Quality::Scaled,
+    Quality::Sampled,
+    Quality::Partial,
+];
 const SOURCES: [Source; 3] = [Source::Bpf, Source::Perf, Source::Proc];
-const ABIS: [Abi; 6] = [Abi::X86_64, Abi::X86, Abi::Aarch64, Abi::Arm, Abi::ProcIo, Abi::Unknown];
+const ABIS: [Abi; 6] = [
+    Abi::X86_64,
+    Abi::X86,
+    Abi::Aarch64,
+    Abi::Arm,
+    Abi::ProcIo,
+    Abi::Unknown,
+];
 const GROUPS: [Group; 7] = [
     Group::Ipc,
     Group::DtlbWalks,
@@ -48,7 +61,9 @@ fn code<T: PartialEq>(list: &[T], value: &T) -> u8 {
 }
 
 fn decode<T: Copy>(list: &[T], code: u8) -> Result<T> {
-    list.get(usize::from(code)).copied().context("a code is unknown")
+    list.get(usize::from(code))
+        .copied()
+        .context("a code is unknown")
 }
 
 #[derive(Default)]
@@ -72,7 +87,10 @@ fn take<'a, T: Deserialize<'a>>(column: &mut &'a [u8]) -> Result<T> {
 }
 
 fn put_len(column: &mut Vec<u8>, len: usize, most: usize) -> Result<()> {
-    ensure!(len <= most, "a list of {len} is longer than the limit of {most}");
+    ensure!(
+        len <= most,
+        "a list of {len} is longer than the limit of {most}"
+    );
     put(column, len)
 }
 
@@ -82,7 +100,10 @@ fn take_list<'a, T>(
     mut item: impl FnMut(&mut &'a [u8]) -> Result<T>,
 ) -> Result<Vec<T>> {
     let len: usize = take(column)?;
-    ensure!(len <= most, "a list of {len} is longer than the limit of {most}");
+    ensure!(
+        len <= most,
+        "a list of {len} is longer than the limit of {most}"
+    );
     (0..len).map(|_| item(column)).collect()
 }
 
@@ -91,40 +112,142 @@ pub fn encode(sample: &Sample) -> Result<Vec<u8>> {
     let (host, probe) = (&mut columns.host, &sample.probe);
     put(host, (&sample.scope.processes, sample.scope.cpus.is_some()))?;
     put(host, sample.scope.cpus.as_deref().unwrap_or_default())?;
-    put(host, sample.gaps.iter().map(|(gap, why)| (code(&GAPS, gap), &**why)).collect::<Vec<_>>())?;
-    put(host, (sample.end_unix_ms, sample.elapsed_ns, sample.host_switches, sample.host_faults))?;
-    put(host, (code(&SOURCES, &probe.source), code(&QUALITIES, &probe.quality), probe.watched_ns, probe.overhead_ns))?;
-    put(host, (code(&QUALITIES, &probe.event_quality), probe.dropped, probe.call_cost_ns, probe.null_syscall_ns))?;
+    put(
+        host,
+        sample
+            .gaps
+            .iter()
+            .map(|(gap, why)| (code(&GAPS, gap), &**why))
+            .collect::<Vec<_>>(),
+    )?;
+    put(
+        host,
+        (
+            sample.end_unix_ms,
+            sample.elapsed_ns,
+            sample.host_switches,
+            sample.host_faults,
+        ),
+    )?;
+    put(
+        host,
+        (
+            code(&SOURCES, &probe.source),
+            code(&QUALITIES, &probe.quality),
+            probe.watched_ns,
+            probe.overhead_ns,
+        ),
+    )?;
+    put(
+        host,
+        (
+            code(&QUALITIES, &probe.event_quality),
+            probe.dropped,
+            probe.call_cost_ns,
+            probe.null_syscall_ns,
+        ),
+    )?;
     put_len(host, sample.cpus.len(), MOST_CPUS)?;
     for cpu in &sample.cpus {
-        put(host, (cpu.cpu, cpu.busy_ns, cpu.user_ns, cpu.syscalls, cpu.switches, cpu.faults, cpu.interrupts))?;
+        put(
+            host,
+            (
+                cpu.cpu,
+                cpu.busy_ns,
+                cpu.user_ns,
+                cpu.syscalls,
+                cpu.switches,
+                cpu.faults,
+                cpu.interrupts,
+            ),
+        )?;
         put(
             host,
             cpu.counters
                 .iter()
-                .map(|r| (code(&GROUPS, &r.group), r.base, r.events, r.enabled_ns, r.running_ns))
+                .map(|r| {
+                    (
+                        code(&GROUPS, &r.group),
+                        r.base,
+                        r.events,
+                        r.enabled_ns,
+                        r.running_ns,
+                    )
+                })
                 .collect::<Vec<_>>(),
         )?;
     }
     put_len(host, sample.threads.len(), MOST_TASKS)?;
-    sample.threads.iter().try_for_each(|t| put(host, (t.pid, t.tid, &t.name, t.cpu_ns, t.switches, t.faults)))?;
+    sample.threads.iter().try_for_each(|t| {
+        put(
+            host,
+            (t.pid, t.tid, &t.name, t.cpu_ns, t.switches, t.faults),
+        )
+    })?;
     put_len(&mut columns.identities, sample.processes.len(), MOST_TASKS)?;
-    sample.processes.iter().try_for_each(|process| put_process(&mut columns, process))?;
-    let counts: usize = sample.processes.iter().filter_map(|process| process.syscalls.as_ref()).map(Vec::len).sum();
-    ensure!(counts <= MOST_SYSCALL_COUNTS, "{counts} syscall counts are more than the limit of {MOST_SYSCALL_COUNTS}");
-    Ok(postcard::to_stdvec(&[columns.host, columns.identities, columns.syscall_ids, columns.accounts, columns.calls])?)
+    sample
+        .processes
+        .iter()
+        .try_for_each(|process| put_process(&mut columns, process))?;
+    let counts: usize = sample
+        .processes
+        .iter()
+        .filter_map(|process| process.syscalls.as_ref())
+        .map(Vec::len)
+        .sum();
+    ensure!(
+        counts <= MOST_SYSCALL_COUNTS,
+        "{counts} syscall counts are more than the limit of {MOST_SYSCALL_COUNTS}"
+    );
+    Ok(postcard::to_stdvec(&[
+        columns.host,
+        columns.identities,
+        columns.syscall_ids,
+        columns.accounts,
+        columns.calls,
+    ])?)
 }
 
 fn put_process(columns: &mut Columns<Vec<u8>>, process: &ProcessSample) -> Result<()> {
     let who = &process.who;
-    let qualities = [process.accounts, process.syscall_quality].map(|quality| code(&QUALITIES, &quality));
-    let set = process
-        .working_set
-        .map(|set| [set.referenced_bytes, set.data_bytes, set.data_huge_bytes, set.text_bytes, set.text_huge_bytes]);
-    let known =
-        [process.cpu_ns.is_some(), process.switches.is_some(), process.faults.is_some(), process.syscalls.is_some()];
-    put(&mut columns.identities, (who.pid, who.pid_is_hosts, &*who.name, who.cgroup.as_deref(), who.kernel_thread))?;
-    put(&mut columns.identities, (process.exited, qualities, known, set, process.resident_bytes, process.io_bytes))?;
+    let qualities =
+        [process.accounts, process.syscall_quality].map(|quality| code(&QUALITIES, &quality));
+    let set = process.working_set.map(|set| {
+        [
+            set.referenced_bytes,
+            set.data_bytes,
+            set.data_huge_bytes,
+            set.text_bytes,
+            set.text_huge_bytes,
+        ]
+    });
+    let known = [
+        process.cpu_ns.is_some(),
+        process.switches.is_some(),
+        process.faults.is_some(),
+        process.syscalls.is_some(),
+    ];
+    put(
+        &mut columns.identities,
+        (
+            who.pid,
+            who.pid_is_hosts,
+            &*who.name,
+            who.cgroup.as_deref(),
+            who.kernel_thread,
+        ),
+    )?;
+    put(
+        &mut columns.identities,
+        (
+            process.exited,
+            qualities,
+            known,
+            set,
+            process.resident_bytes,
+            process.io_bytes,
+        ),
+    )?;
     [process.cpu_ns, process.switches, process.faults]
         .into_iter()
         .flatten()
@@ -133,16 +256,27 @@ fn put_process(columns: &mut Columns<Vec<u8>>, process: &ProcessSample) -> Resul
         put(&mut columns.accounts, process.syscall_error_pct)?;
         put(
             &mut columns.syscall_ids,
-            counts.iter().map(|count| (code(&ABIS, &count.id.abi), count.id.number)).collect::<Vec<_>>(),
+            counts
+                .iter()
+                .map(|count| (code(&ABIS, &count.id.abi), count.id.number))
+                .collect::<Vec<_>>(),
         )?;
-        counts.iter().try_for_each(|count| put(&mut columns.calls, count.calls))?;
+        counts
+            .iter()
+            .try_for_each(|count| put(&mut columns.calls, count.calls))?;
     }
     Ok(())
 }
 
 pub fn decode_sample(bytes: &[u8]) -> Result<Sample> {
     let [host, identities, syscall_ids, accounts, calls]: [&[u8]; 5] = postcard::from_bytes(bytes)?;
-    let mut columns = Columns { host, identities, syscall_ids, accounts, calls };
+    let mut columns = Columns {
+        host,
+        identities,
+        syscall_ids,
+        accounts,
+        calls,
+    };
     let host = &mut columns.host;
     let (processes, has_cpu_list) = take(host)?;
     let cpu_list = take_list(host, MOST_CPUS, take)?;
@@ -157,7 +291,14 @@ pub fn decode_sample(bytes: &[u8]) -> Result<Sample> {
     let cpus = take_list(host, MOST_CPUS, take_cpu)?;
     let threads = take_list(host, MOST_TASKS, |host| {
         let (pid, tid, name, cpu_ns, switches, faults) = take(host)?;
-        Ok(ThreadSample { pid, tid, name, cpu_ns, switches, faults })
+        Ok(ThreadSample {
+            pid,
+            tid,
+            name,
+            cpu_ns,
+            switches,
+            faults,
+        })
     })?;
     let (mut identities, mut counts_left) = (columns.identities, MOST_SYSCALL_COUNTS);
     Ok(Sample {
@@ -181,7 +322,10 @@ pub fn decode_sample(bytes: &[u8]) -> Result<Sample> {
             null_syscall_ns,
         },
         gaps: gaps.into_iter().collect(),
-        scope: Scope { cpus: Some(cpu_list).filter(|_| has_cpu_list), processes },
+        scope: Scope {
+            cpus: Some(cpu_list).filter(|_| has_cpu_list),
+            processes,
+        },
     })
 }
 
@@ -189,9 +333,24 @@ fn take_cpu(host: &mut &[u8]) -> Result<CpuSample> {
     let (cpu, busy_ns, user_ns, syscalls, switches, faults, interrupts) = take(host)?;
     let counters = take_list(host, GROUPS.len(), |host| {
         let (group, base, events, enabled_ns, running_ns) = take(host)?;
-        Ok(Reading { group: decode(&GROUPS, group)?, base, events, enabled_ns, running_ns })
+        Ok(Reading {
+            group: decode(&GROUPS, group)?,
+            base,
+            events,
+            enabled_ns,
+            running_ns,
+        })
     })?;
-    Ok(CpuSample { cpu, busy_ns, user_ns, syscalls, switches, faults, interrupts, counters })
+    Ok(CpuSample {
+        cpu,
+        busy_ns,
+        user_ns,
+        syscalls,
+        switches,
+        faults,
+        interrupts,
+        counters,
+    })
 }
 
 fn take_process(
@@ -199,12 +358,25 @@ fn take_process(
     columns: &mut Columns<&[u8]>,
     counts_left: &mut usize,
 ) -> Result<ProcessSample> {
-    let (pid, pid_is_hosts, name, cgroup, kernel_thread): (_, _, &str, Option<&str>, _) = take(identities)?;
-    let (exited, qualities, known, set, resident_bytes, io_bytes): (_, [u8; 2], [bool; 4], Option<[u64; 5]>, _, _) =
+    let (pid, pid_is_hosts, name, cgroup, kernel_thread): (_, _, &str, Option<&str>, _) =
         take(identities)?;
+    let (exited, qualities, known, set, resident_bytes, io_bytes): (
+        _,
+        [u8; 2],
+        [bool; 4],
+        Option<[u64; 5]>,
+        _,
+        _,
+    ) = take(identities)?;
     let mut account = |is_known: bool| is_known.then(|| take(&mut columns.accounts)).transpose();
     let mut process = ProcessSample {
-        who: Identity { pid, pid_is_hosts, name: name.into(), cgroup: cgroup.map(Into::into), kernel_thread },
+        who: Identity {
+            pid,
+            pid_is_hosts,
+            name: name.into(),
+            cgroup: cgroup.map(Into::into),
+            kernel_thread,
+        },
         exited,
         cpu_ns: account(known[0])?,
         switches: account(known[1])?,
@@ -213,16 +385,36 @@ fn take_process(
         syscall_quality: decode(&QUALITIES, qualities[1])?,
         io_bytes,
         resident_bytes,
-        working_set: set.map(|[referenced_bytes, data_bytes, data_huge_bytes, text_bytes, text_huge_bytes]| {
-            WorkingSet { referenced_bytes, data_bytes, data_huge_bytes, text_bytes, text_huge_bytes }
-        }),
+        working_set: set.map(
+            |[
+                referenced_bytes,
+                data_bytes,
+                data_huge_bytes,
+                text_bytes,
+                text_huge_bytes,
+            ]| {
+                WorkingSet {
+                    referenced_bytes,
+                    data_bytes,
+                    data_huge_bytes,
+                    text_bytes,
+                    text_huge_bytes,
+                }
+            },
+        ),
         ..ProcessSample::default()
     };
     if known[3] {
         process.syscall_error_pct = take(&mut columns.accounts)?;
         let counts = take_list(&mut columns.syscall_ids, *counts_left, |ids| {
             let (abi, number) = take(ids)?;
-            Ok(SyscallCount { id: SyscallId { abi: decode(&ABIS, abi)?, number }, calls: take(&mut columns.calls)? })
+            Ok(SyscallCount {
+                id: SyscallId {
+                    abi: decode(&ABIS, abi)?,
+                    number,
+                },
+                calls: take(&mut columns.calls)?,
+            })
         })?;
         *counts_left -= counts.len();
         process.syscalls = Some(counts);

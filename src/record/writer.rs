@@ -27,18 +27,39 @@ pub struct Recorder<W> {
 impl<W: Write> Recorder<W> {
     pub fn new(file: W, header: &Header) -> Result<Self> {
         let model = CostModel::new(&header.host, header.profile.as_ref());
-        let mut recorder = Self { file, host: header.host.clone(), model, stream: None, samples: 0, bytes: 0 };
+        let mut recorder = Self {
+            file,
+            host: header.host.clone(),
+            model,
+            stream: None,
+            samples: 0,
+            bytes: 0,
+        };
         let text = serde_json::to_vec(header)?;
-        recorder
-            .write(&[&MAGIC[..], &VERSION.to_le_bytes(), &frame(Kind::Header, &text, text.len(), 0.0)?].concat())?;
+        recorder.write(
+            &[
+                &MAGIC[..],
+                &VERSION.to_le_bytes(),
+                &frame(Kind::Header, &text, text.len(), 0.0)?,
+            ]
+            .concat(),
+        )?;
         Ok(recorder)
     }
 
     pub fn append(&mut self, sample: &Sample) -> Result<()> {
-        let unpacked = wire::encode(sample).context("a sample is too large; use a shorter interval")?;
-        let (kind, stream) = match self.stream.take().filter(|_| !self.samples.is_multiple_of(KEY_SAMPLE_EVERY)) {
+        let unpacked =
+            wire::encode(sample).context("a sample is too large; use a shorter interval")?;
+        let (kind, stream) = match self
+            .stream
+            .take()
+            .filter(|_| !self.samples.is_multiple_of(KEY_SAMPLE_EVERY))
+        {
             Some(stream) => (Kind::Sample, stream),
-            None => (Kind::KeySample, zstd::Encoder::new(Vec::new(), COMPRESSION_LEVEL)?),
+            None => (
+                Kind::KeySample,
+                zstd::Encoder::new(Vec::new(), COMPRESSION_LEVEL)?,
+            ),
         };
         let stream = self.stream.insert(stream);
         stream.write_all(&unpacked)?;
@@ -69,7 +90,14 @@ fn frame(kind: Kind, stored: &[u8], unpacked_bytes: usize, cost_cpu_pct: f32) ->
     );
     let (stored_bytes, unpacked_bytes) = (stored.len() as u32, unpacked_bytes as u32);
     Ok([
-        &Label { kind, stored_bytes, unpacked_bytes, cost_cpu_pct, checksum: crc32fast::hash(stored) }.to_bytes(),
+        &Label {
+            kind,
+            stored_bytes,
+            unpacked_bytes,
+            cost_cpu_pct,
+            checksum: crc32fast::hash(stored),
+        }
+        .to_bytes(),
         stored,
     ]
     .concat())

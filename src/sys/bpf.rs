@@ -21,7 +21,14 @@ fn blank() -> bpf_attr {
 /// Each address in `attr` must be valid for what `command` reads or writes there.
 unsafe fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<libc::c_long> {
     // SAFETY: `attr` is valid for the size given, and the caller vouches for what it points to.
-    checked(unsafe { libc::syscall(libc::SYS_bpf, command as u32, std::ptr::from_mut(attr), size_of::<bpf_attr>()) })
+    checked(unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            command as u32,
+            std::ptr::from_mut(attr),
+            size_of::<bpf_attr>(),
+        )
+    })
 }
 
 /// # Safety
@@ -53,7 +60,11 @@ impl<K: Pod, V: Pod> Map<K, V> {
         attr.__bindgen_anon_1.max_entries = max_entries;
         // SAFETY: no address is passed, and the command returns a descriptor.
         let fd = unsafe { bpf_descriptor(bpf_cmd::BPF_MAP_CREATE, &mut attr) }?;
-        Ok(Self { fd, copies, types: PhantomData })
+        Ok(Self {
+            fd,
+            copies,
+            types: PhantomData,
+        })
     }
 
     pub fn raw_fd(&self) -> RawFd {
@@ -75,7 +86,13 @@ impl<K: Pod, V: Pod> Map<K, V> {
     pub fn get(&self, key: &K) -> io::Result<Vec<V>> {
         let mut values = vec![V::zeroed(); self.copies];
         // SAFETY: `values` has room for every copy that the kernel writes.
-        unsafe { self.element(bpf_cmd::BPF_MAP_LOOKUP_ELEM, key, values.as_mut_ptr() as u64) }?;
+        unsafe {
+            self.element(
+                bpf_cmd::BPF_MAP_LOOKUP_ELEM,
+                key,
+                values.as_mut_ptr() as u64,
+            )
+        }?;
         Ok(values)
     }
 
@@ -88,7 +105,10 @@ impl<K: Pod, V: Pod> Map<K, V> {
     /// Takes every entry out of a hash map.
     pub fn drain(&self, mut each: impl FnMut(&K, &V)) -> io::Result<()> {
         const BATCH: usize = 256;
-        let (mut keys, mut values) = (vec![K::zeroed(); BATCH], vec![V::zeroed(); BATCH * self.copies]);
+        let (mut keys, mut values) = (
+            vec![K::zeroed(); BATCH],
+            vec![V::zeroed(); BATCH * self.copies],
+        );
         let mut position = 0u64;
         let mut attr = blank();
         attr.batch.map_fd = self.raw_fd() as u32;
@@ -98,15 +118,22 @@ impl<K: Pod, V: Pod> Map<K, V> {
             attr.batch.values = values.as_mut_ptr() as u64;
             attr.batch.count = BATCH as u32;
             // SAFETY: both buffers have room for `count` entries, and a hash map's position is 4 bytes.
-            let (result, count) =
-                unsafe { (bpf(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_BATCH, &mut attr), attr.batch.count) };
+            let (result, count) = unsafe {
+                (
+                    bpf(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_BATCH, &mut attr),
+                    attr.batch.count,
+                )
+            };
             let finished = match result {
                 Ok(_) => false,
                 Err(error) if error.kind() == io::ErrorKind::NotFound => true,
                 // Kernels before 5.6 have no batches.
                 Err(_) => return self.drain_singly(each),
             };
-            keys.iter().zip(&values).take(count as usize).for_each(|(key, value)| each(key, value));
+            keys.iter()
+                .zip(&values)
+                .take(count as usize)
+                .for_each(|(key, value)| each(key, value));
             if finished {
                 return Ok(());
             }
@@ -120,7 +147,13 @@ impl<K: Pod, V: Pod> Map<K, V> {
         loop {
             let previous = keys.last().map_or(std::ptr::null(), std::ptr::from_ref);
             // SAFETY: `previous` is null or a key, and `next` has room for one.
-            match unsafe { self.element(bpf_cmd::BPF_MAP_GET_NEXT_KEY, previous, &raw mut next as u64) } {
+            match unsafe {
+                self.element(
+                    bpf_cmd::BPF_MAP_GET_NEXT_KEY,
+                    previous,
+                    &raw mut next as u64,
+                )
+            } {
                 Ok(()) => keys.push(next),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => break,
                 Err(error) => return Err(error),
@@ -142,7 +175,10 @@ pub fn possible_cpus() -> io::Result<Vec<u32>> {
     let mut cpus = Vec::new();
     for range in list.trim().split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        cpus.extend(first.parse::<u32>().map_err(io::Error::other)?..=last.parse().map_err(io::Error::other)?);
+        cpus.extend(
+            first.parse::<u32>().map_err(io::Error::other)?
+                ..=last.parse().map_err(io::Error::other)?,
+        );
     }
     Ok(cpus)
 }
@@ -153,11 +189,18 @@ pub struct LoadError {
     pub verifier_log: String,
 }
 
-pub fn load_raw_tracepoint(name: &str, instructions: &[bpf_insn], license: &CStr) -> Result<OwnedFd, LoadError> {
+pub fn load_raw_tracepoint(
+    name: &str,
+    instructions: &[bpf_insn],
+    license: &CStr,
+) -> Result<OwnedFd, LoadError> {
     let load = |log: &mut [u8]| {
         let mut attr = blank();
         let mut short_name = [0; 16];
-        short_name.iter_mut().zip(name.bytes().take(15)).for_each(|(to, from)| *to = from as libc::c_char);
+        short_name
+            .iter_mut()
+            .zip(name.bytes().take(15))
+            .for_each(|(to, from)| *to = from as libc::c_char);
         attr.__bindgen_anon_3.prog_name = short_name;
         attr.__bindgen_anon_3.prog_type = bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT as u32;
         attr.__bindgen_anon_3.insns = instructions.as_ptr() as u64;
@@ -175,7 +218,10 @@ pub fn load_raw_tracepoint(name: &str, instructions: &[bpf_insn], license: &CStr
         let mut log = vec![0; 1 << 20];
         load(&mut log).map_err(|_| {
             let text = CStr::from_bytes_until_nul(&log).unwrap_or_default();
-            LoadError { error, verifier_log: text.to_string_lossy().into_owned() }
+            LoadError {
+                error,
+                verifier_log: text.to_string_lossy().into_owned(),
+            }
         })
     })
 }
@@ -196,14 +242,25 @@ mod tests {
     #[test]
     fn both_ways_of_draining_take_every_entry_once() {
         let Ok(map) = Map::<u32, u64>::create(bpf_map_type::BPF_MAP_TYPE_HASH as u32, 1000) else {
-            assert!(std::env::var_os("KPTITOP_REQUIRE_ROOT").is_none(), "BPF is refused");
-            return drop(io::Write::write_all(&mut io::stderr(), b"SKIPPED: draining a map needs root\n"));
+            assert!(
+                std::env::var_os("KPTITOP_REQUIRE_ROOT").is_none(),
+                "BPF is refused"
+            );
+            return drop(io::Write::write_all(
+                &mut io::stderr(),
+                b"SKIPPED: draining a map needs root\n",
+            ));
         };
         for batched in [true, false] {
             (0..1000).for_each(|key| map.set(&key, &u64::from(key)).unwrap());
             let mut sum = 0;
             let add = |_: &u32, value: &u64| sum += value;
-            if batched { map.drain(add) } else { map.drain_singly(add) }.unwrap();
+            if batched {
+                map.drain(add)
+            } else {
+                map.drain_singly(add)
+            }
+            .unwrap();
             assert_eq!(sum, 499_500);
             assert!(map.get(&7).is_err());
         }

@@ -15,6 +15,13 @@ pub fn null_syscall() {
 /// Wakes a futex that nobody waits on.
 pub fn futex_wake(word: &AtomicU32) -> io::Result<()> {
     // SAFETY: the word is valid and aligned, and a wake reads no further argument.
-    checked(unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG, 1) })
-        .map(drop)
+    checked(unsafe {
+        libc::syscall(
+            libc::SYS_futex,
+            word.as_ptr(),
+            libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG,
+            1,
+        )
+    })
+    .map(drop)
 }

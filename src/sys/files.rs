@@ -16,8 +16,14 @@ use nix::unistd::{Gid, Uid, UnlinkatFlags, fchown, fchownat, geteuid, unlinkat};
 pub type Owner = Option<(Uid, Gid)>;
 
 const FILE_MODE: Mode = Mode::from_bits_truncate(0o644);
-const WALK: OFlag = OFlag::O_PATH.union(OFlag::O_DIRECTORY).union(OFlag::O_NOFOLLOW).union(OFlag::O_CLOEXEC);
-const CREATE: OFlag = OFlag::O_WRONLY.union(OFlag::O_CREAT).union(OFlag::O_EXCL).union(OFlag::O_CLOEXEC);
+const WALK: OFlag = OFlag::O_PATH
+    .union(OFlag::O_DIRECTORY)
+    .union(OFlag::O_NOFOLLOW)
+    .union(OFlag::O_CLOEXEC);
+const CREATE: OFlag = OFlag::O_WRONLY
+    .union(OFlag::O_CREAT)
+    .union(OFlag::O_EXCL)
+    .union(OFlag::O_CLOEXEC);
 
 fn kind(stat: &FileStat) -> SFlag {
     SFlag::from_bits_truncate(stat.st_mode) & SFlag::S_IFMT
@@ -38,7 +44,12 @@ fn is_trusted(link: &FileStat, folder: impl AsFd) -> io::Result<bool> {
     Ok(is_ours(link) && is_ours(&folder) && (!others_can_write || sticky))
 }
 
-fn open_folder(mut folder: OwnedFd, path: &Path, create: Option<Owner>, links_left: u32) -> io::Result<OwnedFd> {
+fn open_folder(
+    mut folder: OwnedFd,
+    path: &Path,
+    create: Option<Owner>,
+    links_left: u32,
+) -> io::Result<OwnedFd> {
     for part in path.components().filter(|part| *part != Component::CurDir) {
         let name = part.as_os_str();
         folder = match (fstatat(&folder, name, AtFlags::AT_SYMLINK_NOFOLLOW), create) {
@@ -73,20 +84,33 @@ impl Target {
     /// With `create_folders`, missing folders are made and given to that owner.
     pub fn open(path: &Path, create_folders: Option<Owner>) -> io::Result<Self> {
         let name = path.file_name().ok_or(Errno::EISDIR)?.to_owned();
-        let start = openat(AT_FDCWD, if path.is_absolute() { "/" } else { "." }, WALK, Mode::empty())?;
-        let folder = open_folder(start, path.parent().unwrap_or(Path::new("")), create_folders, 8)?;
+        let start = openat(
+            AT_FDCWD,
+            if path.is_absolute() { "/" } else { "." },
+            WALK,
+            Mode::empty(),
+        )?;
+        let folder = open_folder(
+            start,
+            path.parent().unwrap_or(Path::new("")),
+            create_folders,
+            8,
+        )?;
         Ok(Self { folder, name })
     }
 
     /// Opens what is there if it is a device or a pipe, such as /dev/stdout, which must not be replaced.
     fn stream(&self) -> io::Result<Option<File>> {
         let name = self.name.as_os_str();
-        let Ok(mut stat) = fstatat(&self.folder, name, AtFlags::AT_SYMLINK_NOFOLLOW) else { return Ok(None) };
+        let Ok(mut stat) = fstatat(&self.folder, name, AtFlags::AT_SYMLINK_NOFOLLOW) else {
+            return Ok(None);
+        };
         let mut flags = OFlag::O_WRONLY | OFlag::O_CLOEXEC | OFlag::O_NOCTTY | OFlag::O_APPEND;
         if kind(&stat) == SFlag::S_IFLNK {
             let target = readlinkat(&self.folder, name)?;
             let names_a_descriptor = target.as_encoded_bytes().starts_with(b"/proc/self/fd/")
-                || nix::sys::statfs::fstatfs(&self.folder)?.filesystem_type() == nix::sys::statfs::PROC_SUPER_MAGIC;
+                || nix::sys::statfs::fstatfs(&self.folder)?.filesystem_type()
+                    == nix::sys::statfs::PROC_SUPER_MAGIC;
             if !names_a_descriptor || !is_trusted(&stat, &self.folder)? {
                 return Err(refusal(name));
             }
@@ -96,7 +120,9 @@ impl Target {
         }
         match kind(&stat) {
             SFlag::S_IFREG => Ok(None),
-            SFlag::S_IFCHR | SFlag::S_IFIFO => Ok(Some(openat(&self.folder, name, flags, Mode::empty())?.into())),
+            SFlag::S_IFCHR | SFlag::S_IFIFO => Ok(Some(
+                openat(&self.folder, name, flags, Mode::empty())?.into(),
+            )),
             SFlag::S_IFDIR => Err(Errno::EISDIR.into()),
             _ => Err(io::Error::other("it is not a regular file")),
         }
@@ -105,7 +131,12 @@ impl Target {
     /// Fails now for what would make `replace` fail later.
     pub fn check_writable(&self) -> io::Result<()> {
         if self.stream()?.is_none() {
-            nix::unistd::faccessat(&self.folder, ".", nix::unistd::AccessFlags::W_OK, AtFlags::empty())?;
+            nix::unistd::faccessat(
+                &self.folder,
+                ".",
+                nix::unistd::AccessFlags::W_OK,
+                AtFlags::empty(),
+            )?;
         }
         Ok(())
     }
@@ -116,7 +147,11 @@ impl Target {
             return Ok(stream);
         }
         if overwrite {
-            match unlinkat(&self.folder, self.name.as_os_str(), UnlinkatFlags::NoRemoveDir) {
+            match unlinkat(
+                &self.folder,
+                self.name.as_os_str(),
+                UnlinkatFlags::NoRemoveDir,
+            ) {
                 Ok(()) | Err(Errno::ENOENT) => {}
                 Err(error) => return Err(error.into()),
             }
@@ -130,17 +165,31 @@ impl Target {
             return stream.write_all(contents);
         }
         let draft_name = format!(".kptitop-{:016x}", fastrand::u64(..));
-        let mut draft = File::from(openat(&self.folder, draft_name.as_str(), CREATE, FILE_MODE)?);
+        let mut draft = File::from(openat(
+            &self.folder,
+            draft_name.as_str(),
+            CREATE,
+            FILE_MODE,
+        )?);
         let finish = |draft: &mut File| {
             if let Some((uid, gid)) = owner {
                 fchown(&*draft, Some(uid), Some(gid))?;
             }
             draft.write_all(contents)?;
             draft.sync_all()?;
-            Ok(renameat(&self.folder, draft_name.as_str(), &self.folder, self.name.as_os_str())?)
+            Ok(renameat(
+                &self.folder,
+                draft_name.as_str(),
+                &self.folder,
+                self.name.as_os_str(),
+            )?)
         };
         finish(&mut draft).inspect_err(|_| {
-            let _ = unlinkat(&self.folder, draft_name.as_str(), UnlinkatFlags::NoRemoveDir);
+            let _ = unlinkat(
+                &self.folder,
+                draft_name.as_str(),
+                UnlinkatFlags::NoRemoveDir,
+            );
         })
     }
 }
@@ -160,7 +209,12 @@ mod tests {
         fs::hard_link(&victim, &hard).unwrap();
         let soft = Target::open(&soft, None).unwrap();
         assert!(soft.create(true).is_err() && soft.replace(b"new", None).is_err());
-        Target::open(&hard, None).unwrap().create(true).unwrap().write_all(b"new").unwrap();
+        Target::open(&hard, None)
+            .unwrap()
+            .create(true)
+            .unwrap()
+            .write_all(b"new")
+            .unwrap();
         assert_eq!(fs::read_to_string(victim).unwrap(), "kept");
     }
 
@@ -170,7 +224,10 @@ mod tests {
         let path = folder.path().join("a/b/file");
         let target = Target::open(&path, Some(None)).unwrap();
         target.replace(b"first", None).unwrap();
-        assert_eq!(target.create(false).unwrap_err().kind(), io::ErrorKind::AlreadyExists);
+        assert_eq!(
+            target.create(false).unwrap_err().kind(),
+            io::ErrorKind::AlreadyExists
+        );
         assert_eq!(fs::read_to_string(path).unwrap(), "first");
     }
 }

@@ -34,22 +34,38 @@ pub struct Region {
 impl Region {
     /// A bare mapping, made with one syscall.
     pub fn plain(len: usize) -> io::Result<Self> {
-        let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let (protection, flags) = (
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
+        );
         // SAFETY: a new anonymous mapping at an address of the kernel's choice overlaps nothing.
         let address = unsafe { libc::mmap(std::ptr::null_mut(), len, protection, flags, -1, 0) };
-        let mapping =
-            NonNull::new(address).filter(|_| address != libc::MAP_FAILED).ok_or_else(io::Error::last_os_error)?;
-        Ok(Self { mapping, mapped_bytes: len, offset: 0, len, writable: true })
+        let mapping = NonNull::new(address)
+            .filter(|_| address != libc::MAP_FAILED)
+            .ok_or_else(io::Error::last_os_error)?;
+        Ok(Self {
+            mapping,
+            mapped_bytes: len,
+            offset: 0,
+            len,
+            writable: true,
+        })
     }
 
     /// Aligned to a huge page, and asking the kernel for huge pages or for none. It may refuse.
     pub fn with_page_size(len: usize, huge: bool) -> io::Result<Self> {
-        let len = len.max(1).next_multiple_of(if huge { HUGE_PAGE_BYTES } else { page_bytes() });
+        let len = len
+            .max(1)
+            .next_multiple_of(if huge { HUGE_PAGE_BYTES } else { page_bytes() });
         let mut region = Self::plain(len + HUGE_PAGE_BYTES)?;
         region.offset = region.address().next_multiple_of(HUGE_PAGE_BYTES) - region.address();
         region.len = len;
         // This fails on a kernel without huge pages; callers check smaps for what they got.
-        let _ = region.advise(if huge { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE });
+        let _ = region.advise(if huge {
+            libc::MADV_HUGEPAGE
+        } else {
+            libc::MADV_NOHUGEPAGE
+        });
         Ok(region)
     }
 
@@ -69,12 +85,17 @@ impl Region {
     /// Empty while the region is read-only.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: the range is mapped, writable if the length is not zero, and borrowed exclusively.
-        unsafe { std::slice::from_raw_parts_mut(self.start(), if self.writable { self.len } else { 0 }) }
+        unsafe {
+            std::slice::from_raw_parts_mut(self.start(), if self.writable { self.len } else { 0 })
+        }
     }
 
     /// Writes to every page, so that each is backed by memory of its own.
     pub fn touch(&mut self) {
-        self.bytes_mut().iter_mut().step_by(page_bytes()).for_each(|byte| *std::hint::black_box(byte) = 1);
+        self.bytes_mut()
+            .iter_mut()
+            .step_by(page_bytes())
+            .for_each(|byte| *std::hint::black_box(byte) = 1);
     }
 
     /// Gives the pages back, so that the next touch of each is a fault.
@@ -89,7 +110,11 @@ impl Region {
 
     /// Switches between read-only and writable.
     pub fn toggle_protection(&mut self) -> io::Result<()> {
-        let protection = if self.writable { libc::PROT_READ } else { libc::PROT_READ | libc::PROT_WRITE };
+        let protection = if self.writable {
+            libc::PROT_READ
+        } else {
+            libc::PROT_READ | libc::PROT_WRITE
+        };
         // SAFETY: the range is ours and stays readable, and no mutable slice of it is alive.
         checked(unsafe { libc::mprotect(self.start().cast(), self.len, protection) })?;
         self.writable = !self.writable;

@@ -10,5 +10,9 @@ pub mod signals;
 
 /// Turns a C call's -1 into the error that it set.
 fn checked<T: PartialEq + From<i8>>(result: T) -> std::io::Result<T> {
-    if result == T::from(-1) { Err(std::io::Error::last_os_error()) } else { Ok(result) }
+    if result == T::from(-1) {
+        Err(std::io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
 }

@@ -27,7 +27,9 @@ pub fn thread_cpu_time() -> Duration {
 pub fn process_cpu_time(pid: u32) -> Option<Duration> {
     // This is how clock_getcpuclockid numbers the clock; calling it would double the syscalls.
     const SCHEDULER_CLOCK: i32 = 2;
-    read_clock(ClockId::from_raw((!(pid as i32)).wrapping_shl(3) | SCHEDULER_CLOCK))
+    read_clock(ClockId::from_raw(
+        (!(pid as i32)).wrapping_shl(3) | SCHEDULER_CLOCK,
+    ))
 }
 
 /// Has the kernel kill the child when the calling thread ends, even by `kill -9`.
@@ -36,7 +38,11 @@ pub fn die_with_parent(command: &mut Command) -> &mut Command {
     let arrange = move || {
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
         // The parent may have ended before that took effect.
-        if nix::unistd::getppid() == parent { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::ESRCH)) }
+        if nix::unistd::getppid() == parent {
+            Ok(())
+        } else {
+            Err(io::Error::from_raw_os_error(libc::ESRCH))
+        }
     };
     // SAFETY: between fork and exec it makes two syscalls, and takes no lock and no memory.
     unsafe { command.pre_exec(arrange) }
@@ -75,7 +81,13 @@ pub fn kernel_log() -> io::Result<String> {
     // The text, with its timestamps, is longer than the kernel's own store of it.
     let mut text = vec![0u8; (size as usize).saturating_mul(2).min(16 << 20)];
     // SAFETY: the buffer has the length given.
-    let len = checked(unsafe { libc::klogctl(READ_ALL, text.as_mut_ptr().cast(), text.len() as libc::c_int) })?;
+    let len = checked(unsafe {
+        libc::klogctl(
+            READ_ALL,
+            text.as_mut_ptr().cast(),
+            text.len() as libc::c_int,
+        )
+    })?;
     text.truncate(len as usize);
     Ok(String::from_utf8_lossy(&text).into_owned())
 }
@@ -92,5 +104,8 @@ pub fn utc_offset_s(unix_ms: u64) -> i64 {
 }
 
 pub fn unix_ms_now() -> u64 {
-    std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+    std::time::SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_millis() as u64
 }

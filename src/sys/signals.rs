@@ -17,9 +17,17 @@ pub struct Signals(Vec<(Wish, unix::Signal)>);
 
 impl Signals {
     pub fn listen() -> io::Result<Self> {
-        let stops = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT, Signal::SIGHUP]
-            .map(|signal| (signal, Wish::Stop(signal)));
-        let all = stops.into_iter().chain([(Signal::SIGTSTP, Wish::Suspend), (Signal::SIGCONT, Wish::Resumed)]);
+        let stops = [
+            Signal::SIGINT,
+            Signal::SIGTERM,
+            Signal::SIGQUIT,
+            Signal::SIGHUP,
+        ]
+        .map(|signal| (signal, Wish::Stop(signal)));
+        let all = stops.into_iter().chain([
+            (Signal::SIGTSTP, Wish::Suspend),
+            (Signal::SIGCONT, Wish::Resumed),
+        ]);
         // nohup asks for this by ignoring the signal.
         let wanted = all.filter(|(signal, _)| *signal != Signal::SIGHUP || !is_ignored(*signal));
         wanted
@@ -30,8 +38,10 @@ impl Signals {
 
     pub async fn next(&mut self) -> Wish {
         std::future::poll_fn(|context| {
-            let arrived =
-                self.0.iter_mut().find_map(|(wish, stream)| stream.poll_recv(context).is_ready().then_some(*wish));
+            let arrived = self
+                .0
+                .iter_mut()
+                .find_map(|(wish, stream)| stream.poll_recv(context).is_ready().then_some(*wish));
             arrived.map_or(std::task::Poll::Pending, std::task::Poll::Ready)
         })
         .await
@@ -42,7 +52,8 @@ fn is_ignored(signal: Signal) -> bool {
     // SAFETY: zero is a valid `sigaction`, and with no new action the call only reads the old one.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal as i32, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+        libc::sigaction(signal as i32, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
     }
 }
 

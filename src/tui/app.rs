@@ -30,7 +30,14 @@ pub enum View {
 }
 
 impl View {
-    pub const ALL: [Self; 6] = [Self::Overview, Self::Cpus, Self::Processes, Self::Syscalls, Self::Curve, Self::Host];
+    pub const ALL: [Self; 6] = [
+        Self::Overview,
+        Self::Cpus,
+        Self::Processes,
+        Self::Syscalls,
+        Self::Curve,
+        Self::Host,
+    ];
 
     pub fn title(self) -> &'static str {
         ["Overview", "CPUs", "Processes", "Syscalls", "Curve", "Host"][self as usize]
@@ -119,7 +126,8 @@ impl App {
             replay_speed: 1.0,
             view: View::Overview,
             mode: Mode::Normal,
-            listings: [Topic::Cpus, Topic::Processes, Topic::Syscalls].map(|topic| vec![Listing::new(topic)]),
+            listings: [Topic::Cpus, Topic::Processes, Topic::Syscalls]
+                .map(|topic| vec![Listing::new(topic)]),
             text_scroll: 0,
             curve_choice: 0,
             calibration: None,
@@ -147,11 +155,19 @@ impl App {
 
     pub fn listing(&self) -> &Listing {
         let stack = &self.listings[self.stack_number()];
-        &stack[if self.view == View::Overview { 0 } else { stack.len() - 1 }]
+        &stack[if self.view == View::Overview {
+            0
+        } else {
+            stack.len() - 1
+        }]
     }
 
     pub fn listing_mut(&mut self) -> &mut Listing {
-        let at = if self.view == View::Overview { 0 } else { self.stack().len() - 1 };
+        let at = if self.view == View::Overview {
+            0
+        } else {
+            self.stack().len() - 1
+        };
         &mut self.stack()[at]
     }
 
@@ -186,7 +202,9 @@ impl App {
         };
         let report = Report::new(&self.host, &self.model, sample);
         self.note_demo_walks(&report);
-        self.timeline.points.insert(number, Point::of(&report, self.focus()));
+        self.timeline
+            .points
+            .insert(number, Point::of(&report, self.focus()));
         self.timeline.forget_points_far_from(number);
         let is_news = !self.paused || self.shown.is_none();
         if is_news {
@@ -196,20 +214,31 @@ impl App {
     }
 
     fn note_demo_walks(&mut self, report: &Report) {
-        let Some(side) = self.demo.as_mut().map(|demo| &mut demo.now).filter(|side| side.throughput().is_some()) else {
+        let Some(side) = self
+            .demo
+            .as_mut()
+            .map(|demo| &mut demo.now)
+            .filter(|side| side.throughput().is_some())
+        else {
             return;
         };
         let cpu = side.readings.last().map(|reading| reading.cpu.to_string());
-        let counters =
-            report.cpus.iter().find(|row| Some(&*row.name()) == cpu.as_deref()).and_then(|row| row.counters.as_ref());
-        side.dtlb_walks_per_s =
-            counters.and_then(|counters| number(&counters.dtlb_walks)).map(|walks| walks / report.interval_s);
+        let counters = report
+            .cpus
+            .iter()
+            .find(|row| Some(&*row.name()) == cpu.as_deref())
+            .and_then(|row| row.counters.as_ref());
+        side.dtlb_walks_per_s = counters
+            .and_then(|counters| number(&counters.dtlb_walks))
+            .map(|walks| walks / report.interval_s);
     }
 
     /// Shows the held sample nearest to `wanted`.
     pub fn go_to(&mut self, wanted: usize) {
         let held = self.timeline.range();
-        let Some(last) = held.clone().last() else { return };
+        let Some(last) = held.clone().last() else {
+            return;
+        };
         let wanted = wanted.clamp(held.start, last);
         for number in Timeline::charted(wanted).filter(|number| held.contains(number)) {
             if number != wanted && self.timeline.points.contains_key(&number) {
@@ -218,7 +247,9 @@ impl App {
             match self.timeline.sample(number) {
                 Ok(sample) => {
                     let report = Report::new(&self.host, &self.model, &sample);
-                    self.timeline.points.insert(number, Point::of(&report, self.focus()));
+                    self.timeline
+                        .points
+                        .insert(number, Point::of(&report, self.focus()));
                     if number == wanted {
                         self.present(number, report);
                     }
@@ -231,10 +262,16 @@ impl App {
     }
 
     fn present(&mut self, number: usize, report: Report) {
-        let recent = self.timeline.points.range((number + 1).saturating_sub(advice::TREND_LENGTH)..=number);
+        let recent = self
+            .timeline
+            .points
+            .range((number + 1).saturating_sub(advice::TREND_LENGTH)..=number);
         let trend: Vec<TrendPoint> = recent.filter_map(|(_, point)| point.trend).collect();
-        self.shown =
-            Some(Shown { number, advice: advice::advise(&self.host, Some(&report), &trend), report: Rc::new(report) });
+        self.shown = Some(Shown {
+            number,
+            advice: advice::advise(&self.host, Some(&report), &trend),
+            report: Rc::new(report),
+        });
     }
 
     /// Reprices all that is held.

@@ -14,14 +14,27 @@ pub struct Side {
 
 impl Side {
     fn new(point: Point) -> Self {
-        Self { point, readings: Vec::new(), dtlb_walks_per_s: None }
+        Self {
+            point,
+            readings: Vec::new(),
+            dtlb_walks_per_s: None,
+        }
     }
 
     /// Mean reads a second, and twice its standard error as a share of it.
     pub fn throughput(&self) -> Option<(f64, f64)> {
         let count = Some(self.readings.len() as f64).filter(|count| *count >= 3.0)?;
-        let mean = self.readings.iter().map(|reading| reading.reads_per_s).sum::<f64>() / count;
-        let squares: f64 = self.readings.iter().map(|reading| (reading.reads_per_s / mean - 1.0).powi(2)).sum();
+        let mean = self
+            .readings
+            .iter()
+            .map(|reading| reading.reads_per_s)
+            .sum::<f64>()
+            / count;
+        let squares: f64 = self
+            .readings
+            .iter()
+            .map(|reading| (reading.reads_per_s / mean - 1.0).powi(2))
+            .sum();
         (mean > 0.0).then(|| (mean, 2.0 * (squares / (count - 1.0) / count).sqrt()))
     }
 }
@@ -33,7 +46,10 @@ pub struct Demo {
 
 impl Demo {
     pub fn new() -> Self {
-        Self { before: None, now: Side::new(Point::DEFAULT) }
+        Self {
+            before: None,
+            now: Side::new(Point::DEFAULT),
+        }
     }
 
     pub fn change(&mut self, change: impl FnOnce(&mut Point)) {
@@ -58,8 +74,14 @@ impl Demo {
     pub fn load_for(&self, host: &Host) -> Point {
         match self.now.point {
             point if !host.flushes_at_each_entry() => point,
-            point @ Point { flush: true, .. } => Point { flush: false, ..point },
-            point => Point { syscalls_per_s: 0.0, ..point },
+            point @ Point { flush: true, .. } => Point {
+                flush: false,
+                ..point
+            },
+            point => Point {
+                syscalls_per_s: 0.0,
+                ..point
+            },
         }
     }
 }

@@ -32,7 +32,10 @@ pub struct Job(Child);
 
 impl Job {
     pub fn calibration(news: &UnboundedSender<News>) -> Result<Self> {
-        Self::start(&["bench", "--quick", "--progress-json"].map(String::from), news)
+        Self::start(
+            &["bench", "--quick", "--progress-json"].map(String::from),
+            news,
+        )
     }
 
     pub fn load(point: Point, news: &UnboundedSender<News>) -> Result<Self> {
@@ -40,28 +43,59 @@ impl Job {
             "load --format json --interval 200ms --rate {} --wss {}",
             point.syscalls_per_s, point.working_set_bytes
         );
-        let switches = [point.huge_pages.then_some("--huge"), point.flush.then_some("--flush")];
+        let switches = [
+            point.huge_pages.then_some("--huge"),
+            point.flush.then_some("--flush"),
+        ];
         Self::start(
-            &settings.split(' ').chain(switches.into_iter().flatten()).map(String::from).collect::<Vec<_>>(),
+            &settings
+                .split(' ')
+                .chain(switches.into_iter().flatten())
+                .map(String::from)
+                .collect::<Vec<_>>(),
             news,
         )
     }
 
     fn start(arguments: &[String], news: &UnboundedSender<News>) -> Result<Self> {
         // By its path, the child is called kptitop; the link still works after an upgrade.
-        let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
+        let program = std::env::current_exe()
+            .ok()
+            .filter(|path| path.exists())
+            .unwrap_or("/proc/self/exe".into());
         let mut command = Command::new(program);
-        command.args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut job = Self(die_with_parent(&mut command).spawn().context("can't start a child process")?);
-        let (stdout, mut stderr) = job.0.stdout.take().zip(job.0.stderr.take()).context("the child has no pipes")?;
+        command
+            .args(arguments)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        let mut job = Self(
+            die_with_parent(&mut command)
+                .spawn()
+                .context("can't start a child process")?,
+        );
+        let (stdout, mut stderr) = job
+            .0
+            .stdout
+            .take()
+            .zip(job.0.stderr.take())
+            .context("the child has no pipes")?;
         let (id, news) = (job.id(), news.clone());
         std::thread::Builder::new().spawn(move || {
-            BufReader::new(stdout).lines().map_while(Result::ok).for_each(|line| drop(news.send(News::Line(id, line))));
+            BufReader::new(stdout)
+                .lines()
+                .map_while(Result::ok)
+                .for_each(|line| drop(news.send(News::Line(id, line))));
             let mut complaint = String::new();
             let _ = stderr.read_to_string(&mut complaint);
             let _ = news.send(News::Ended(
                 id,
-                complaint.lines().last().unwrap_or_default().trim_start_matches("kptitop: ").into(),
+                complaint
+                    .lines()
+                    .last()
+                    .unwrap_or_default()
+                    .trim_start_matches("kptitop: ")
+                    .into(),
             ));
         })?;
         Ok(job)
@@ -79,13 +113,21 @@ impl Drop for Job {
     }
 }
 
-fn in_background(news: &UnboundedSender<News>, work: impl FnOnce() -> News + Send + 'static) -> Result<()> {
+fn in_background(
+    news: &UnboundedSender<News>,
+    work: impl FnOnce() -> News + Send + 'static,
+) -> Result<()> {
     let news = news.clone();
-    std::thread::Builder::new().spawn(move || drop(news.send(work()))).map(drop).context("can't start a thread")
+    std::thread::Builder::new()
+        .spawn(move || drop(news.send(work())))
+        .map(drop)
+        .context("can't start a thread")
 }
 
 pub fn measure_working_set(pid: u32, news: &UnboundedSender<News>) -> Result<()> {
-    in_background(news, move || News::WorkingSet(pid, working_set::measure(pid, WORKING_SET_TIME)))
+    in_background(news, move || {
+        News::WorkingSet(pid, working_set::measure(pid, WORKING_SET_TIME))
+    })
 }
 
 pub fn try_sources(host: Host, news: &UnboundedSender<News>) -> Result<()> {

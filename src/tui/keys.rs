@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use crossterm::event::{Event, KeyCode, KeyEvent, KeyEventKind, KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
+use crossterm::event::{
+    Event, KeyCode, KeyEvent, KeyEventKind, KeyModifiers, MouseButton, MouseEvent, MouseEventKind,
+};
 use ratatui::layout::Position;
 
 use super::app::{App, Effect, Mode, View};
@@ -20,18 +22,30 @@ const LIVE_ONLY: &str = "That needs a live host; this is a recording.";
 /// For the help screen.
 pub const KEYS: [(&str, &str); 17] = [
     ("1-6, Tab", "choose a view"),
-    ("Up Down j k", "move; also PgUp, PgDn, Home, End and the mouse"),
+    (
+        "Up Down j k",
+        "move; also PgUp, PgDn, Home, End and the mouse",
+    ),
     ("Enter, Esc", "open a process, group or syscall; go back"),
     ("/", "filter by name, pid or cgroup"),
     ("s < >, r", "sort by the next or the last column; reverse"),
     ("g", "group processes by cgroup, by command, or not at all"),
     ("Space", "pause or play"),
-    ("Left Right", "step through history; with Shift, 60 samples at a time"),
+    (
+        "Left Right",
+        "step through history; with Shift, 60 samples at a time",
+    ),
     ("p", "jump to the peak"),
-    ("+ -", "lengthen or shorten the interval; in replay, change speed"),
+    (
+        "+ -",
+        "lengthen or shorten the interval; in replay, change speed",
+    ),
     ("S", "save the history as a recording"),
     ("b", "calibrate on this host (asks first)"),
-    ("w", "measure the selected process's working set (asks first)"),
+    (
+        "w",
+        "measure the selected process's working set (asks first)",
+    ),
     ("c", "Curve view: show the next working set's curves"),
     (
         "d, f h [ ] { }",
@@ -71,17 +85,23 @@ impl App {
         match (std::mem::replace(&mut self.mode, Mode::Normal), code) {
             (Mode::Filter, _) => self.edit_filter(code),
             (_, KeyCode::Char('q')) => return Some(Effect::Quit),
-            (Mode::Confirm { effect, .. }, KeyCode::Char('y' | 'Y') | KeyCode::Enter) => return Some(effect),
+            (Mode::Confirm { effect, .. }, KeyCode::Char('y' | 'Y') | KeyCode::Enter) => {
+                return Some(effect);
+            }
             (Mode::Confirm { .. }, _) => {}
             (Mode::Help, _) => {
                 self.mode = Mode::Help;
                 if !self.navigate(code) {
                     (self.mode, self.text_scroll) = (Mode::Normal, 0);
-                    return matches!(code, KeyCode::Char('1'..='6')).then(|| self.command(code, false)).flatten();
+                    return matches!(code, KeyCode::Char('1'..='6'))
+                        .then(|| self.command(code, false))
+                        .flatten();
                 }
             }
             (Mode::Normal, _) if self.navigate(code) => {}
-            (Mode::Normal, _) => return self.command(code, key.modifiers.contains(KeyModifiers::SHIFT)),
+            (Mode::Normal, _) => {
+                return self.command(code, key.modifiers.contains(KeyModifiers::SHIFT));
+            }
         }
         None
     }
@@ -119,7 +139,8 @@ impl App {
         } else if let Some(report) = self.report() {
             let rows = self.listing().rows(&report);
             let from = self.listing_mut().locate(&rows).unwrap_or(0);
-            self.listing_mut().select(&rows, from.saturating_add_signed(lines));
+            self.listing_mut()
+                .select(&rows, from.saturating_add_signed(lines));
         }
     }
 
@@ -148,12 +169,19 @@ impl App {
             }
             KeyCode::Char('+' | '=') => return self.change_pace(true),
             KeyCode::Char('-' | '_') => return self.change_pace(false),
-            KeyCode::Char('c') if self.view == View::Curve => self.curve_choice = self.curve_choice.wrapping_add(1),
-            KeyCode::Char('b' | 'w' | 'S' | 'd') if !self.timeline.is_live() => self.notice = Some(LIVE_ONLY.into()),
+            KeyCode::Char('c') if self.view == View::Curve => {
+                self.curve_choice = self.curve_choice.wrapping_add(1)
+            }
+            KeyCode::Char('b' | 'w' | 'S' | 'd') if !self.timeline.is_live() => {
+                self.notice = Some(LIVE_ONLY.into())
+            }
             KeyCode::Char('S') => return Some(Effect::SaveHistory),
             KeyCode::Char('b') if self.calibration.is_none() => {
                 let question = "Calibrate now? It keeps one CPU busy for about 8 s, and holds the live figures.".into();
-                self.mode = Mode::Confirm { question, effect: Effect::Calibrate };
+                self.mode = Mode::Confirm {
+                    question,
+                    effect: Effect::Calibrate,
+                };
             }
             KeyCode::Char('w') => self.ask_working_set(),
             KeyCode::Char(key) if self.view == View::Curve && self.calibration.is_none() => {
@@ -181,8 +209,12 @@ impl App {
     fn drill_down(&mut self) {
         let Some(report) = self.report() else { return };
         let rows = self.listing().rows(&report);
-        let Some(position) = self.listing_mut().locate(&rows) else { return };
-        let Some(topic) = self.listing().topic_under(&rows[position]) else { return };
+        let Some(position) = self.listing_mut().locate(&rows) else {
+            return;
+        };
+        let Some(topic) = self.listing().topic_under(&rows[position]) else {
+            return;
+        };
         self.listing_mut().select(&rows, position);
         if self.view == View::Overview {
             self.view = View::Processes;
@@ -194,13 +226,21 @@ impl App {
 
     fn sort_by_neighbour(&mut self, step: isize) {
         let Some(report) = self.report() else { return };
-        let shown: Vec<_> = self.drawn.titles.iter().map(|(_, column)| *column).collect();
+        let shown: Vec<_> = self
+            .drawn
+            .titles
+            .iter()
+            .map(|(_, column)| *column)
+            .collect();
         let now = shown
             .iter()
             .position(|column| column.key == self.listing().sorted_by(&report).key)
             .map_or(-step.max(0), |at| at as isize);
         if !shown.is_empty() {
-            self.listing_mut().sort_by(shown[(now + step).rem_euclid(shown.len() as isize) as usize], false);
+            self.listing_mut().sort_by(
+                shown[(now + step).rem_euclid(shown.len() as isize) as usize],
+                false,
+            );
         }
     }
 
@@ -218,7 +258,10 @@ impl App {
 
     fn toggle_pause(&mut self) {
         self.paused ^= true;
-        let at_end = self.shown.as_ref().is_some_and(|shown| shown.number + 1 == self.timeline.range().end);
+        let at_end = self
+            .shown
+            .as_ref()
+            .is_some_and(|shown| shown.number + 1 == self.timeline.range().end);
         match (self.paused, self.timeline.is_live()) {
             (false, true) => self.go_to(usize::MAX),
             (false, false) if at_end => self.go_to(0),
@@ -235,7 +278,8 @@ impl App {
 
     fn change_pace(&mut self, more: bool) -> Option<Effect> {
         if !self.timeline.is_live() {
-            self.replay_speed = (self.replay_speed * if more { 2.0 } else { 0.5 }).clamp(0.25, 64.0);
+            self.replay_speed =
+                (self.replay_speed * if more { 2.0 } else { 0.5 }).clamp(0.25, 64.0);
             return None;
         }
         let mut choices = INTERVALS_MS.into_iter().map(Duration::from_millis);
@@ -245,7 +289,10 @@ impl App {
             choices.rfind(|choice| *choice < self.interval)
         };
         self.interval = next.unwrap_or(self.interval);
-        self.notice = Some(format!("The interval is {}.", seconds(self.interval.as_secs_f64())));
+        self.notice = Some(format!(
+            "The interval is {}.",
+            seconds(self.interval.as_secs_f64())
+        ));
         Some(Effect::IntervalChanged)
     }
 
@@ -255,15 +302,23 @@ impl App {
             .as_ref()
             .and_then(|row| row.process())
             .filter(|p| !p.exited && !p.who.kernel_thread && !p.who.pid_is_hosts);
-        let Some(process) = measurable else { return self.notice = Some("Select a running process first.".into()) };
-        let size =
-            process.resident_bytes.map_or("of unknown size".into(), |size| format!("{} resident", bytes(size as f64)));
+        let Some(process) = measurable else {
+            return self.notice = Some("Select a running process first.".into());
+        };
+        let size = process
+            .resident_bytes
+            .map_or("of unknown size".into(), |size| {
+                format!("{} resident", bytes(size as f64))
+            });
         let question = format!(
             "Measure the working set of {} (pid {}, {size})? Walking its pages stalls it briefly, more so if it is large, and misleads page reclaim for a while.",
             printable(&process.who.name),
             process.who.pid
         );
-        self.mode = Mode::Confirm { question, effect: Effect::MeasureWorkingSet(process.who.pid) };
+        self.mode = Mode::Confirm {
+            question,
+            effect: Effect::MeasureWorkingSet(process.who.pid),
+        };
     }
 
     fn steer_demo(&mut self, key: char) -> Option<Effect> {
@@ -289,7 +344,11 @@ impl App {
         match mouse.kind {
             MouseEventKind::ScrollUp => self.move_by(-3),
             MouseEventKind::ScrollDown => self.move_by(3),
-            MouseEventKind::Down(MouseButton::Left) if matches!(self.mode, Mode::Normal | Mode::Help) => self.click(at),
+            MouseEventKind::Down(MouseButton::Left)
+                if matches!(self.mode, Mode::Normal | Mode::Help) =>
+            {
+                self.click(at)
+            }
             _ => {}
         }
     }
@@ -299,13 +358,18 @@ impl App {
             self.mode = Mode::Normal;
             return self.open_view(view as usize);
         }
-        let Some(report) = self.report().filter(|_| !self.drawn.titles.is_empty()) else { return };
+        let Some(report) = self.report().filter(|_| !self.drawn.titles.is_empty()) else {
+            return;
+        };
         if let Some(&(_, column)) = self.drawn.titles.iter().find(|(area, _)| area.contains(at)) {
-            let again = self.listing().sorted_by(&report).key == column.key && !self.listing().reversed;
+            let again =
+                self.listing().sorted_by(&report).key == column.key && !self.listing().reversed;
             self.listing_mut().sort_by(column, again);
         } else if self.drawn.rows.contains(at) {
-            let (rows, position) =
-                (self.listing().rows(&report), self.listing().scroll + usize::from(at.y - self.drawn.rows.y));
+            let (rows, position) = (
+                self.listing().rows(&report),
+                self.listing().scroll + usize::from(at.y - self.drawn.rows.y),
+            );
             match self.listing().selected.is_some() && self.listing().position == position {
                 true => self.drill_down(),
                 false if position < rows.len() => self.listing_mut().select(&rows, position),

@@ -27,7 +27,10 @@ pub enum RowKey {
 
 impl RowKey {
     pub fn of(row: &Row) -> Self {
-        row.process().map_or_else(|| Self::Name(row.name().into_owned()), |process| Self::Pid(process.who.pid))
+        row.process().map_or_else(
+            || Self::Name(row.name().into_owned()),
+            |process| Self::Pid(process.who.pid),
+        )
     }
 }
 
@@ -46,7 +49,15 @@ pub struct Listing {
 
 impl Listing {
     pub fn new(topic: Topic) -> Self {
-        Self { topic, filter: String::new(), sort: None, reversed: false, selected: None, position: 0, scroll: 0 }
+        Self {
+            topic,
+            filter: String::new(),
+            sort: None,
+            reversed: false,
+            selected: None,
+            position: 0,
+            scroll: 0,
+        }
     }
 
     pub fn columns(&self, report: &Report) -> Columns {
@@ -56,14 +67,27 @@ impl Listing {
             Topic::Cpus => columns::for_cpus(lead, total),
             Topic::Processes | Topic::Members(..) => columns::for_processes(lead, total),
             Topic::Groups(_) => columns::for_groups(lead, total),
-            Topic::Syscalls => [&[&columns::SYSCALL][..], &rates, &[&columns::MEMBERS, &columns::TOP_CALLER]].concat(),
+            Topic::Syscalls => [
+                &[&columns::SYSCALL][..],
+                &rates,
+                &[&columns::MEMBERS, &columns::TOP_CALLER],
+            ]
+            .concat(),
             Topic::SyscallsOf(_) => [&[&columns::SYSCALL][..], &rates].concat(),
-            Topic::CallersOf(_) => [&[&columns::PID, &columns::COMMAND, &columns::CGROUP][..], &rates].concat(),
+            Topic::CallersOf(_) => [
+                &[&columns::PID, &columns::COMMAND, &columns::CGROUP][..],
+                &rates,
+            ]
+            .concat(),
         }
     }
 
     pub fn sorted_by(&self, report: &Report) -> &'static Column {
-        self.sort.unwrap_or(if self.topic == Topic::Cpus { &columns::CPU } else { columns::ranking(report.lead) })
+        self.sort.unwrap_or(if self.topic == Topic::Cpus {
+            &columns::CPU
+        } else {
+            columns::ranking(report.lead)
+        })
     }
 
     pub fn rows<'a>(&self, report: &'a Report) -> Vec<Cow<'a, Row>> {
@@ -73,11 +97,14 @@ impl Listing {
             Topic::Cpus => report.selected_cpus().map(Cow::Borrowed).collect(),
             Topic::Processes => processes().map(Cow::Borrowed).collect(),
             Topic::Groups(by) => owned(report.groups(*by)),
-            Topic::Members(by, name) => processes().filter(|row| by.name_of(row) == *name).map(Cow::Borrowed).collect(),
+            Topic::Members(by, name) => processes()
+                .filter(|row| by.name_of(row) == *name)
+                .map(Cow::Borrowed)
+                .collect(),
             Topic::Syscalls => owned(report.syscall_rows(processes())),
-            Topic::SyscallsOf(pid) => {
-                owned(report.syscall_rows(processes().filter(|row| RowKey::of(row) == RowKey::Pid(*pid))))
-            }
+            Topic::SyscallsOf(pid) => owned(
+                report.syscall_rows(processes().filter(|row| RowKey::of(row) == RowKey::Pid(*pid))),
+            ),
             Topic::CallersOf(name) => owned(report.callers_of(name)),
         };
         if !self.filter.is_empty() {
@@ -95,8 +122,13 @@ impl Listing {
 
     /// Finds the selected row among `rows`. If it is gone, its place is kept.
     pub fn locate(&mut self, rows: &[Cow<Row>]) -> Option<usize> {
-        let found = self.selected.as_ref().and_then(|key| rows.iter().position(|row| RowKey::of(row) == *key));
-        self.position = found.unwrap_or(self.position).min(rows.len().checked_sub(1)?);
+        let found = self
+            .selected
+            .as_ref()
+            .and_then(|key| rows.iter().position(|row| RowKey::of(row) == *key));
+        self.position = found
+            .unwrap_or(self.position)
+            .min(rows.len().checked_sub(1)?);
         Some(self.position)
     }
 
@@ -118,7 +150,9 @@ impl Listing {
     pub fn topic_under(&self, row: &Row) -> Option<Topic> {
         match (&row.subject, &self.topic) {
             (Subject::Process(process), _) => Some(Topic::SyscallsOf(process.who.pid)),
-            (Subject::Group { name, .. }, Topic::Groups(by)) => Some(Topic::Members(*by, name.clone())),
+            (Subject::Group { name, .. }, Topic::Groups(by)) => {
+                Some(Topic::Members(*by, name.clone()))
+            }
             (Subject::Syscall { name, .. }, _) => Some(Topic::CallersOf(name.to_string())),
             _ => None,
         }

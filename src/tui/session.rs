@@ -36,7 +36,12 @@ pub async fn replay(
     profile: Choice,
     warning: Option<String>,
 ) -> Result<()> {
-    let mut app = App::new(recording.header.host.clone(), profile, Timeline::of(recording, selection), Duration::ZERO);
+    let mut app = App::new(
+        recording.header.host.clone(),
+        profile,
+        Timeline::of(recording, selection),
+        Duration::ZERO,
+    );
     (app.sources, app.notice) = (Some(Vec::new()), warning);
     app.go_to(0);
     run(app, None).await
@@ -62,11 +67,23 @@ async fn run(app: App, settings: Option<Settings>) -> Result<()> {
     outcome
 }
 
-async fn serve(app: App, settings: Option<Settings>, screen: &mut Screen, signals: &mut Signals) -> Result<()> {
+async fn serve(
+    app: App,
+    settings: Option<Settings>,
+    screen: &mut Screen,
+    signals: &mut Signals,
+) -> Result<()> {
     let (news, mut inbox) = unbounded_channel();
     forward_input(&news).context("can't read the keyboard")?;
-    let mut session =
-        Session { app, settings, feed: None, working_sets: Vec::new(), calibration: None, load: None, news };
+    let mut session = Session {
+        app,
+        settings,
+        feed: None,
+        working_sets: Vec::new(),
+        calibration: None,
+        load: None,
+        news,
+    };
     let (mut is_stale, mut stepped_at) = (true, Instant::now());
     loop {
         // A terminal that can't be written to has gone. A burst of input is drawn once.
@@ -102,7 +119,11 @@ async fn serve(app: App, settings: Option<Settings>, screen: &mut Screen, signal
                 screen.close();
                 signals::stop_self();
             }
-            Some(effect) => drop(session.carry_out(effect).map_err(|error| session.app.fail(&error))),
+            Some(effect) => drop(
+                session
+                    .carry_out(effect)
+                    .map_err(|error| session.app.fail(&error)),
+            ),
             None => {}
         }
         if replay_step.is_none() {
@@ -129,13 +150,28 @@ impl Session {
     }
 
     fn keep_feed_running(&mut self) -> Result<()> {
-        let Some(settings) = self.settings.as_ref().filter(|_| self.calibration.is_none()) else { return Ok(()) };
+        let Some(settings) = self
+            .settings
+            .as_ref()
+            .filter(|_| self.calibration.is_none())
+        else {
+            return Ok(());
+        };
         if self.feed.is_none() {
             let interval = self.app.interval;
             let first_within = Some((interval / 2).min(FIRST_FIGURES_WITHIN));
-            self.feed = Some(Feed::start(&self.app.host, &Settings { interval, first_within, ..settings.clone() })?);
+            self.feed = Some(Feed::start(
+                &self.app.host,
+                &Settings {
+                    interval,
+                    first_within,
+                    ..settings.clone()
+                },
+            )?);
             self.request(Request::Focus(self.app.focus()));
-            self.working_sets.iter().for_each(|&(pid, set)| self.request(Request::WorkingSet(pid, set)));
+            self.working_sets
+                .iter()
+                .for_each(|&(pid, set)| self.request(Request::WorkingSet(pid, set)));
         }
         if self.app.view == View::Host && self.app.sources.is_none() {
             self.app.sources = Some(Vec::new());
@@ -146,8 +182,14 @@ impl Session {
 
     /// How long the sample on the screen stays there, while a recording plays.
     fn replay_step(&self) -> Option<Duration> {
-        let shown = self.app.shown.as_ref().filter(|_| self.settings.is_none() && !self.app.paused)?;
-        Some(Duration::from_secs_f64((shown.report.interval_s.min(5.0) / self.app.replay_speed).max(0.01)))
+        let shown = self
+            .app
+            .shown
+            .as_ref()
+            .filter(|_| self.settings.is_none() && !self.app.paused)?;
+        Some(Duration::from_secs_f64(
+            (shown.report.interval_s.min(5.0) / self.app.replay_speed).max(0.01),
+        ))
     }
 
     fn advance_replay(&mut self) {
@@ -162,19 +204,28 @@ impl Session {
             News::Input(event) => return self.app.handle(event),
             News::TerminalLost => return Some(Effect::Quit),
             News::Sources(sources) => self.app.sources = Some(sources),
-            News::Line(id, line) if is(&self.load, id) => {
-                self.app.demo.iter_mut().zip(serde_json::from_str(&line)).for_each(|(demo, reading)| demo.add(reading))
-            }
+            News::Line(id, line) if is(&self.load, id) => self
+                .app
+                .demo
+                .iter_mut()
+                .zip(serde_json::from_str(&line))
+                .for_each(|(demo, reading)| demo.add(reading)),
             News::Line(id, line) if is(&self.calibration, id) => {
-                self.app.calibration =
-                    serde_json::from_str(&line).ok().map(|(share_done, so_far)| Calibration { share_done, so_far });
+                self.app.calibration = serde_json::from_str(&line)
+                    .ok()
+                    .map(|(share_done, so_far)| Calibration { share_done, so_far });
             }
             News::Ended(id, complaint) if is(&self.load, id) => {
                 (self.load, self.app.demo) = (None, None);
-                self.app.notice =
-                    Some(if complaint.is_empty() { "The demo's load has ended.".into() } else { complaint });
+                self.app.notice = Some(if complaint.is_empty() {
+                    "The demo's load has ended.".into()
+                } else {
+                    complaint
+                });
             }
-            News::Ended(id, complaint) if is(&self.calibration, id) => self.finish_calibration(&complaint),
+            News::Ended(id, complaint) if is(&self.calibration, id) => {
+                self.finish_calibration(&complaint)
+            }
             News::Line(..) | News::Ended(..) => {}
             News::WorkingSet(_, Err(error)) => drop(self.app.fail(&error)),
             News::WorkingSet(pid, Ok(set)) => {
@@ -195,8 +246,13 @@ impl Session {
             Effect::Calibrate => {
                 (self.feed, self.load, self.app.demo) = (None, None, None);
                 self.calibration = Some(Job::calibration(&self.news)?);
-                (self.app.calibration, self.app.view) =
-                    (Some(Calibration { share_done: 0.0, so_far: None }), View::Curve);
+                (self.app.calibration, self.app.view) = (
+                    Some(Calibration {
+                        share_done: 0.0,
+                        so_far: None,
+                    }),
+                    View::Curve,
+                );
             }
             Effect::StopCalibrating => (self.calibration, self.app.calibration) = (None, None),
             Effect::MeasureWorkingSet(pid) => {
@@ -221,7 +277,11 @@ impl Session {
     /// A doubtful run serves until kptitop ends, but is not saved. Nor is a paired profile replaced.
     fn finish_calibration(&mut self, complaint: &str) {
         self.calibration = None;
-        let finished = self.app.calibration.take().filter(|calibration| calibration.share_done >= 1.0);
+        let finished = self
+            .app
+            .calibration
+            .take()
+            .filter(|calibration| calibration.share_done >= 1.0);
         let Some(mut profile) = finished.and_then(|calibration| calibration.so_far) else {
             return self.app.notice = Some(format!("The calibration did not finish. {complaint}"));
         };
@@ -238,23 +298,40 @@ impl Session {
                 .and_then(|destination| destination.write(&profile).map(|()| destination.path)),
         };
         let (source, notice) = match saved {
-            Ok(path) => (path.display().to_string(), format!("Calibrated, and saved to {}.", path.display())),
-            Err(why) => ("this run's, not saved".into(), format!("Calibrated, but not saved: {why:#}.")),
+            Ok(path) => (
+                path.display().to_string(),
+                format!("Calibrated, and saved to {}.", path.display()),
+            ),
+            Err(why) => (
+                "this run's, not saved".into(),
+                format!("Calibrated, but not saved: {why:#}."),
+            ),
         };
         self.app.use_profile(Choice::of(profile, &source));
         self.app.notice = Some(notice);
     }
 
     fn save_history(&mut self) -> Result<()> {
-        let stamp: String =
-            human::timestamp(unix_ms_now()).chars().take(19).filter(char::is_ascii_alphanumeric).collect();
+        let stamp: String = human::timestamp(unix_ms_now())
+            .chars()
+            .take(19)
+            .filter(char::is_ascii_alphanumeric)
+            .collect();
         let path = PathBuf::from(format!("kptitop-{stamp}Z.kpti"));
-        let header = Header { host: self.app.host.clone(), profile: self.app.profile.profile.clone() };
+        let header = Header {
+            host: self.app.host.clone(),
+            profile: self.app.profile.profile.clone(),
+        };
         let timeline = &mut self.app.timeline;
-        anyhow::ensure!(!timeline.range().is_empty(), "There is no history to save yet.");
+        anyhow::ensure!(
+            !timeline.range().is_empty(),
+            "There is no history to save yet."
+        );
         let mut write = || {
             let mut recorder = Recorder::new(Target::open(&path, None)?.create(false)?, &header)?;
-            timeline.range().try_for_each(|number| recorder.append(&timeline.sample(number)?))?;
+            timeline
+                .range()
+                .try_for_each(|number| recorder.append(&timeline.sample(number)?))?;
             anyhow::Ok(recorder.samples)
         };
         let samples = write().with_context(|| format!("Can't write {}", path.display()))?;

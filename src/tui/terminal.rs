@@ -30,7 +30,12 @@ pub struct Screen {
 fn give_back() {
     if TAKEN.swap(false, Ordering::SeqCst) {
         // The terminal may be gone, and then there is nobody to tell.
-        let _ = execute!(io::stdout(), crossterm::style::Print(MOUSE_OFF), LeaveAlternateScreen, cursor::Show);
+        let _ = execute!(
+            io::stdout(),
+            crossterm::style::Print(MOUSE_OFF),
+            LeaveAlternateScreen,
+            cursor::Show
+        );
         let _ = terminal::disable_raw_mode();
     }
 }
@@ -38,7 +43,11 @@ fn give_back() {
 fn take() -> io::Result<()> {
     terminal::enable_raw_mode()?;
     TAKEN.store(true, Ordering::SeqCst);
-    execute!(io::stdout(), EnterAlternateScreen, crossterm::style::Print(MOUSE_ON))
+    execute!(
+        io::stdout(),
+        EnterAlternateScreen,
+        crossterm::style::Print(MOUSE_ON)
+    )
 }
 
 impl Screen {
@@ -48,10 +57,18 @@ impl Screen {
             give_back();
             report_panic(panic);
         }));
-        let terminal = ratatui::Terminal::new(CrosstermBackend::new(BufWriter::with_capacity(1 << 16, io::stdout())))?;
-        take().inspect_err(|_| give_back()).context("can't take over the terminal; try kptitop stat")?;
+        let terminal = ratatui::Terminal::new(CrosstermBackend::new(BufWriter::with_capacity(
+            1 << 16,
+            io::stdout(),
+        )))?;
+        take()
+            .inspect_err(|_| give_back())
+            .context("can't take over the terminal; try kptitop stat")?;
         // ratatui's own drop prints to stderr if the terminal is gone, which would panic.
-        Ok(std::mem::ManuallyDrop::new(Self { terminal, look: Look::from_environment() }))
+        Ok(std::mem::ManuallyDrop::new(Self {
+            terminal,
+            look: Look::from_environment(),
+        }))
     }
 
     pub fn close(&mut self) {
@@ -73,7 +90,9 @@ impl Screen {
     }
 
     pub fn draw(&mut self, app: &mut App) -> io::Result<()> {
-        self.terminal.draw(|frame| views::draw(app, frame.buffer_mut(), self.look)).map(drop)
+        self.terminal
+            .draw(|frame| views::draw(app, frame.buffer_mut(), self.look))
+            .map(drop)
     }
 }
 
@@ -87,7 +106,12 @@ pub fn forward_input(news: &UnboundedSender<News>) -> io::Result<()> {
     })?;
     std::thread::Builder::new().spawn(move || {
         let stdout = io::stdout();
-        while poll(&mut [PollFd::new(stdout.as_fd(), PollFlags::empty())], PollTimeout::NONE).is_err() {}
+        while poll(
+            &mut [PollFd::new(stdout.as_fd(), PollFlags::empty())],
+            PollTimeout::NONE,
+        )
+        .is_err()
+        {}
         let _ = hang_up.send(News::TerminalLost);
     })?;
     Ok(())
@@ -114,7 +138,11 @@ mod tests {
         let mut child = pty.slave.spawn_command(command).unwrap();
         drop(pty.slave);
         let mut output = Vec::new();
-        let _ = pty.master.try_clone_reader().unwrap().read_to_end(&mut output);
+        let _ = pty
+            .master
+            .try_clone_reader()
+            .unwrap()
+            .read_to_end(&mut output);
         assert!(!child.wait().unwrap().success());
         let output = String::from_utf8_lossy(&output);
         let [entered, left, message] =

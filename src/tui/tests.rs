@@ -1,6 +1,8 @@
 use std::time::{Duration, Instant};
 
-use crossterm::event::{Event, KeyCode, KeyEvent, KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
+use crossterm::event::{
+    Event, KeyCode, KeyEvent, KeyModifiers, MouseButton, MouseEvent, MouseEventKind,
+};
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use ratatui::style::Color;
@@ -15,10 +17,19 @@ use crate::model::fixtures::{busy_sample, host, process, profile, reading, sampl
 use crate::model::host::KptiState;
 use crate::model::sample::{Sample, ThreadSample};
 
-const FULL: Look = Look { colour: true, unicode: true, local_time: false };
+const FULL: Look = Look {
+    colour: true,
+    unicode: true,
+    local_time: false,
+};
 
 fn app_showing(kpti: KptiState, pcid: bool, samples: impl IntoIterator<Item = Sample>) -> App {
-    let mut app = App::new(host(kpti, pcid), Choice::none("a test"), Timeline::live(), Duration::from_secs(1));
+    let mut app = App::new(
+        host(kpti, pcid),
+        Choice::none("a test"),
+        Timeline::live(),
+        Duration::from_secs(1),
+    );
     for (mut sample, second) in samples.into_iter().zip(0..) {
         sample.end_unix_ms += 1000 * second;
         app.add(&sample);
@@ -38,7 +49,11 @@ fn busy_app(kpti: KptiState, pcid: bool) -> App {
         faults: 3,
     }];
     let quiet = sample(4, vec![process(4211, "mysqld", 20.0, &[("pread64", 9000)])]);
-    app_showing(kpti, pcid, std::iter::repeat_n(quiet, 15).chain(std::iter::repeat_n(busy, 30)))
+    app_showing(
+        kpti,
+        pcid,
+        std::iter::repeat_n(quiet, 15).chain(std::iter::repeat_n(busy, 30)),
+    )
 }
 
 fn frame(app: &mut App, width: u16, height: u16, look: Look) -> Buffer {
@@ -50,17 +65,28 @@ fn frame(app: &mut App, width: u16, height: u16, look: Look) -> Buffer {
 fn screen(app: &mut App, width: u16, height: u16) -> String {
     let buffer = frame(app, width, height, FULL);
     (0..height)
-        .map(|y| (0..width).map(|x| buffer[(x, y)].symbol()).collect::<String>().trim_end().to_owned() + "\n")
+        .map(|y| {
+            (0..width)
+                .map(|x| buffer[(x, y)].symbol())
+                .collect::<String>()
+                .trim_end()
+                .to_owned()
+                + "\n"
+        })
         .collect()
 }
 
 /// Draws before each key, as the real loop does. Returns the last key's effect.
 fn press(app: &mut App, keys: &str) -> Option<Effect> {
     let code = |key| {
-        [('\n', KeyCode::Enter), ('\x1b', KeyCode::Esc), ('←', KeyCode::Left)]
-            .into_iter()
-            .find(|k| k.0 == key)
-            .map_or(KeyCode::Char(key), |k| k.1)
+        [
+            ('\n', KeyCode::Enter),
+            ('\x1b', KeyCode::Esc),
+            ('←', KeyCode::Left),
+        ]
+        .into_iter()
+        .find(|k| k.0 == key)
+        .map_or(KeyCode::Char(key), |k| k.1)
     };
     keys.chars().fold(None, |_, key| {
         frame(app, 80, 24, FULL);
@@ -78,9 +104,13 @@ fn each_view_at_80x24() {
         ("cgroups", "3g"),
         ("syscalls", "4"),
     ];
-    for (name, keys) in
-        views.into_iter().chain([("callers", "4\n"), ("curve", "5"), ("host", "6"), ("help", "?"), ("confirm", "b")])
-    {
+    for (name, keys) in views.into_iter().chain([
+        ("callers", "4\n"),
+        ("curve", "5"),
+        ("host", "6"),
+        ("help", "?"),
+        ("confirm", "b"),
+    ]) {
         let mut app = busy_app(KptiState::On, false);
         press(&mut app, keys);
         insta::assert_snapshot!(name, screen(&mut app, 80, 24));
@@ -101,17 +131,30 @@ fn a_large_screen_with_counters() {
         (Group::ItlbCycles, 50_000_000),
         (Group::Llc, 1_000_000_000),
     ];
-    counted
-        .cpus
-        .iter_mut()
-        .for_each(|cpu| cpu.counters = groups.map(|(group, events)| reading(group, 2_000_000_000, events)).into());
-    insta::assert_snapshot!(screen(&mut app_showing(KptiState::On, true, [counted]), 160, 50));
+    counted.cpus.iter_mut().for_each(|cpu| {
+        cpu.counters = groups
+            .map(|(group, events)| reading(group, 2_000_000_000, events))
+            .into()
+    });
+    insta::assert_snapshot!(screen(
+        &mut app_showing(KptiState::On, true, [counted]),
+        160,
+        50
+    ));
 }
 
 #[test]
 fn many_cpus_get_a_heat_map_and_the_busiest_first() {
-    let mut large = sample(480, (1..=2000).map(|pid| process(pid, "worker", 10.0, &[("read", 9000)])).collect());
-    large.cpus.iter_mut().for_each(|cpu| cpu.syscalls = Some(u64::from(cpu.cpu % 97) * 780));
+    let mut large = sample(
+        480,
+        (1..=2000)
+            .map(|pid| process(pid, "worker", 10.0, &[("read", 9000)]))
+            .collect(),
+    );
+    large
+        .cpus
+        .iter_mut()
+        .for_each(|cpu| cpu.syscalls = Some(u64::from(cpu.cpu % 97) * 780));
     let mut app = app_showing(KptiState::On, true, [large]);
     press(&mut app, "2");
     insta::assert_snapshot!(screen(&mut app, 80, 24));
@@ -130,7 +173,9 @@ fn calibrated_curves_and_the_demo() {
             reads_per_s: reads_per_s * wobble,
             huge_pages_granted: false,
         };
-        [0.99, 1.0, 1.01].into_iter().for_each(|wobble| app.demo.as_mut().unwrap().add(reading(wobble)));
+        [0.99, 1.0, 1.01]
+            .into_iter()
+            .for_each(|wobble| app.demo.as_mut().unwrap().add(reading(wobble)));
     }
     insta::assert_snapshot!(screen(&mut app, 130, 34));
 }
@@ -140,12 +185,19 @@ fn a_plain_terminal_gets_ascii_without_colour() {
     let mut app = busy_app(KptiState::On, false);
     for view in ["1", "2", "3\n", "5", "6"] {
         press(&mut app, view);
-        let plain = frame(&mut app, 100, 40, Look { colour: false, unicode: false, ..FULL });
+        let plain = frame(
+            &mut app,
+            100,
+            40,
+            Look {
+                colour: false,
+                unicode: false,
+                ..FULL
+            },
+        );
         assert!(
-            plain
-                .content
-                .iter()
-                .all(|cell| cell.symbol().is_ascii() && (cell.fg, cell.bg) == (Color::Reset, Color::Reset))
+            plain.content.iter().all(|cell| cell.symbol().is_ascii()
+                && (cell.fg, cell.bg) == (Color::Reset, Color::Reset))
         );
     }
 }
@@ -159,8 +211,17 @@ fn filter_sort_and_a_selection_that_follows_its_process() {
     press(&mut app, "\x1br");
     assert_eq!(chosen(&mut app), "systemd");
     press(&mut app, "rj");
-    app.add(&sample(4, vec![process(977, "nginx", 90.0, &[("read", 900_000)]), process(4211, "mysqld", 1.0, &[])]));
-    assert_eq!((chosen(&mut app), app.listing().position), ("nginx".into(), 0));
+    app.add(&sample(
+        4,
+        vec![
+            process(977, "nginx", 90.0, &[("read", 900_000)]),
+            process(4211, "mysqld", 1.0, &[]),
+        ],
+    ));
+    assert_eq!(
+        (chosen(&mut app), app.listing().position),
+        ("nginx".into(), 0)
+    );
 }
 
 #[test]
@@ -169,7 +230,12 @@ fn pause_holds_the_screen_and_steps_back_through_history() {
     press(&mut app, " ");
     assert!(!app.add(&sample(4, Vec::new())));
     press(&mut app, &"←".repeat(31));
-    assert_eq!(app.shown.as_ref().map(|shown| (shown.number, shown.report.processes.len())), Some((13, 1)));
+    assert_eq!(
+        app.shown
+            .as_ref()
+            .map(|shown| (shown.number, shown.report.processes.len())),
+        Some((13, 1))
+    );
     press(&mut app, "p");
     assert_eq!(app.report().unwrap().processes.len(), 3);
     press(&mut app, " ");
@@ -180,17 +246,30 @@ fn pause_holds_the_screen_and_steps_back_through_history() {
 fn nothing_heavy_starts_without_a_yes() {
     let mut app = busy_app(KptiState::On, true);
     assert_eq!(
-        [press(&mut app, "b"), press(&mut app, "n"), press(&mut app, "w"), press(&mut app, "\x1b")],
+        [
+            press(&mut app, "b"),
+            press(&mut app, "n"),
+            press(&mut app, "w"),
+            press(&mut app, "\x1b")
+        ],
         [const { None }; 4]
     );
     assert_eq!(
         [press(&mut app, "by"), press(&mut app, "wy")],
-        [Some(Effect::Calibrate), Some(Effect::MeasureWorkingSet(4211))]
+        [
+            Some(Effect::Calibrate),
+            Some(Effect::MeasureWorkingSet(4211))
+        ]
     );
 }
 
 fn mouse(kind: MouseEventKind, column: u16, row: u16) -> Event {
-    Event::Mouse(MouseEvent { kind, column, row, modifiers: KeyModifiers::NONE })
+    Event::Mouse(MouseEvent {
+        kind,
+        column,
+        row,
+        modifiers: KeyModifiers::NONE,
+    })
 }
 
 #[test]
@@ -216,9 +295,25 @@ fn random_keys_clicks_and_sizes_never_panic_quit_or_leak_an_escape() {
         KeyCode::Home,
         KeyCode::End,
     ];
-    let keys: Vec<KeyCode> = "123456?/sr<>gp +-bwcdfh[]{}jky\u{9b}字".chars().map(KeyCode::Char).chain(named).collect();
-    let hostile = |pid| process(pid, "\x1b[2J\n字字字字字字字字字", 40.0, &[("read", 90_000)]);
-    let samples = [busy_sample(), sample(1, Vec::new()), sample(70, (1..40).map(hostile).collect()), Sample::default()];
+    let keys: Vec<KeyCode> = "123456?/sr<>gp +-bwcdfh[]{}jky\u{9b}字"
+        .chars()
+        .map(KeyCode::Char)
+        .chain(named)
+        .collect();
+    let hostile = |pid| {
+        process(
+            pid,
+            "\x1b[2J\n字字字字字字字字字",
+            40.0,
+            &[("read", 90_000)],
+        )
+    };
+    let samples = [
+        busy_sample(),
+        sample(1, Vec::new()),
+        sample(70, (1..40).map(hostile).collect()),
+        Sample::default(),
+    ];
     let mut app = app_showing(KptiState::On, false, []);
     for step in 0..2500 {
         let (width, height) = if random.bool() {
@@ -227,10 +322,23 @@ fn random_keys_clicks_and_sizes_never_panic_quit_or_leak_an_escape() {
             (random.u16(40..170), random.u16(10..50))
         };
         let drawn = frame(&mut app, width, height, FULL);
-        assert!(drawn.content.iter().all(|cell| !cell.symbol().contains(char::is_control)));
-        let kinds = [MouseEventKind::Down(MouseButton::Left), MouseEventKind::ScrollDown, MouseEventKind::ScrollUp];
+        assert!(
+            drawn
+                .content
+                .iter()
+                .all(|cell| !cell.symbol().contains(char::is_control))
+        );
+        let kinds = [
+            MouseEventKind::Down(MouseButton::Left),
+            MouseEventKind::ScrollDown,
+            MouseEventKind::ScrollUp,
+        ];
         let event = match random.u8(..4) {
-            0 => mouse(kinds[random.usize(..3)], random.u16(..=width), random.u16(..=height)),
+            0 => mouse(
+                kinds[random.usize(..3)],
+                random.u16(..=width),
+                random.u16(..=height),
+            ),
             _ => Event::Key(KeyEvent::from(keys[random.usize(..keys.len())])),
         };
         assert_ne!(app.handle(event), Some(Effect::Quit));
@@ -244,11 +352,20 @@ fn random_keys_clicks_and_sizes_never_panic_quit_or_leak_an_escape() {
 #[ignore = "a benchmark: see docs/overhead.md"]
 fn benchmark_a_report_and_a_frame() {
     crate::sys::memory::return_large_buffers();
-    let calls = [("read", 900), ("write", 800), ("futex", 300), ("epoll_wait", 200), ("openat", 20), ("close", 20)];
+    let calls = [
+        ("read", 900),
+        ("write", 800),
+        ("futex", 300),
+        ("epoll_wait", 200),
+        ("openat", 20),
+        ("close", 20),
+    ];
     let median_time = |processes: u32| {
         let large = sample(
             512,
-            (1..=processes).map(|pid| process(pid, &format!("worker-{pid}"), f64::from(pid % 9), &calls)).collect(),
+            (1..=processes)
+                .map(|pid| process(pid, &format!("worker-{pid}"), f64::from(pid % 9), &calls))
+                .collect(),
         );
         let mut app = app_showing(KptiState::On, false, []);
         let once = |_| {

@@ -38,8 +38,13 @@ impl Point {
             syscalls_per_s: number(&row.syscalls_per_s).map(|rate| rate as f32),
             cost_cpu_pct: row.cost_cpu_pct(report.lead).map(|pct| pct as f32),
         };
-        let with_pids = report.processes.iter().filter_map(|row| Some((row.process()?.who.pid, row))).enumerate();
-        let kept = with_pids.filter(|(rank, (pid, _))| *rank < CHARTED_PROCESSES || focus == Some(*pid));
+        let with_pids = report
+            .processes
+            .iter()
+            .filter_map(|row| Some((row.process()?.who.pid, row)))
+            .enumerate();
+        let kept =
+            with_pids.filter(|(rank, (pid, _))| *rank < CHARTED_PROCESSES || focus == Some(*pid));
         Self {
             end_unix_ms: report.end_unix_ms,
             total: figures(&report.total),
@@ -53,7 +58,13 @@ impl Point {
     pub fn process(&self, pid: u32) -> Figures {
         let zero = self.all_processes_kept.then_some(0.0);
         let found = self.processes.iter().find(|(known, _)| *known == pid);
-        found.map_or(Figures { syscalls_per_s: zero, cost_cpu_pct: zero }, |(_, figures)| *figures)
+        found.map_or(
+            Figures {
+                syscalls_per_s: zero,
+                cost_cpu_pct: zero,
+            },
+            |(_, figures)| *figures,
+        )
     }
 }
 
@@ -73,11 +84,20 @@ pub struct Timeline {
 
 impl Timeline {
     pub fn live() -> Self {
-        Self { store: Store::Live { first: 0, samples: VecDeque::new() }, points: BTreeMap::new() }
+        Self {
+            store: Store::Live {
+                first: 0,
+                samples: VecDeque::new(),
+            },
+            points: BTreeMap::new(),
+        }
     }
 
     pub fn of(recording: Recording, selection: Selection) -> Self {
-        Self { store: Store::Replay(Box::new(recording), selection), points: BTreeMap::new() }
+        Self {
+            store: Store::Replay(Box::new(recording), selection),
+            points: BTreeMap::new(),
+        }
     }
 
     pub fn is_live(&self) -> bool {
@@ -108,7 +128,10 @@ impl Timeline {
     pub fn sample(&mut self, number: usize) -> Result<Sample> {
         match &mut self.store {
             Store::Live { first, samples } => decode_sample(
-                number.checked_sub(*first).and_then(|at| samples.get(at)).context("that sample is no longer held")?,
+                number
+                    .checked_sub(*first)
+                    .and_then(|at| samples.get(at))
+                    .context("that sample is no longer held")?,
             ),
             Store::Replay(recording, selection) => {
                 let mut sample = recording.sample(number)?;
@@ -138,6 +161,7 @@ impl Timeline {
 
     pub fn forget_points_far_from(&mut self, number: usize) {
         let held = if self.is_live() { self.range() } else { 0..0 };
-        self.points.retain(|at, _| at.abs_diff(number) <= MOST_SAMPLES || held.contains(at));
+        self.points
+            .retain(|at, _| at.abs_diff(number) <= MOST_SAMPLES || held.contains(at));
     }
 }

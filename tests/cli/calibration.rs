@@ -15,7 +15,15 @@ fn a_profile_is_made_found_again_and_set_aside_when_stale() {
     std::fs::create_dir(state.path().join("kptitop")).unwrap();
     let table = stdout_of(kptitop("bench --quick -o").arg(&default));
     assert!(
-        ["null syscall", "socket", "page fault", "4 MiB hot", "(published)"].iter().all(|words| table.contains(words)),
+        [
+            "null syscall",
+            "socket",
+            "page fault",
+            "4 MiB hot",
+            "(published)"
+        ]
+        .iter()
+        .all(|words| table.contains(words)),
         "{table}"
     );
 
@@ -26,18 +34,26 @@ fn a_profile_is_made_found_again_and_set_aside_when_stale() {
             .unwrap();
         text(&output.stdout) + &text(&output.stderr)
     };
-    assert!(estimate("").contains("calibrated") && estimate("--profile none").contains("published"));
+    assert!(
+        estimate("").contains("calibrated") && estimate("--profile none").contains("published")
+    );
     let mut profile: Value = serde_json::from_slice(&std::fs::read(&default).unwrap()).unwrap();
     profile["host"]["kernel"] = "2.6.32".into();
     std::fs::write(&default, profile.to_string()).unwrap();
     assert!(estimate("").contains("published") && estimate("").contains("stale"));
 
-    let mut interrupted =
-        Running::start(kptitop("bench --quick").env("XDG_STATE_HOME", state.path()).stderr(Stdio::piped()));
+    let mut interrupted = Running::start(
+        kptitop("bench --quick")
+            .env("XDG_STATE_HOME", state.path())
+            .stderr(Stdio::piped()),
+    );
     std::io::Read::read_exact(interrupted.0.stderr.as_mut().unwrap(), &mut [0; 5]).unwrap();
     interrupted.signal(Signal::SIGTERM);
     assert!(!interrupted.0.wait().unwrap().success());
-    assert_eq!(std::fs::read_to_string(&default).unwrap(), profile.to_string());
+    assert_eq!(
+        std::fs::read_to_string(&default).unwrap(),
+        profile.to_string()
+    );
 }
 
 #[test]
@@ -48,9 +64,15 @@ fn a_run_beside_kptitop_serve_never_becomes_the_default() {
     }
     let state = tempfile::tempdir().unwrap();
     let serve = Running::start(kptitop("serve --listen 127.0.0.1:0").stderr(Stdio::null()));
-    let output = kptitop("bench --quick").env("XDG_STATE_HOME", state.path()).output().unwrap();
+    let output = kptitop("bench --quick")
+        .env("XDG_STATE_HOME", state.path())
+        .output()
+        .unwrap();
     assert!(
-        text(&output.stderr).contains(&format!("tracer was running: kptitop (pid {})", serve.pid())),
+        text(&output.stderr).contains(&format!(
+            "tracer was running: kptitop (pid {})",
+            serve.pid()
+        )),
         "{}",
         text(&output.stderr)
     );
@@ -60,11 +82,21 @@ fn a_run_beside_kptitop_serve_never_becomes_the_default() {
 #[test]
 fn load_holds_its_rate_and_wss_finds_its_memory() {
     let _alone = crate::alone();
-    let mut load = Running::start(&mut kptitop("load --rate 20k --wss 64MiB --duration 3 --format json"));
+    let mut load = Running::start(&mut kptitop(
+        "load --rate 20k --wss 64MiB --duration 3 --format json",
+    ));
     load.line();
-    let set = json_lines(&stdout_of(&mut kptitop(&format!("wss {} 0.5 --format json", load.pid())))).remove(0);
+    let set = json_lines(&stdout_of(&mut kptitop(&format!(
+        "wss {} 0.5 --format json",
+        load.pid()
+    ))))
+    .remove(0);
     assert_near(number(&set["referenced_bytes"]), f64::from(64 << 20), 15.0);
-    assert_near(number(&json_lines(&load.finish())[0]["syscalls_per_s"]), 20_000.0, 10.0);
+    assert_near(
+        number(&json_lines(&load.finish())[0]["syscalls_per_s"]),
+        20_000.0,
+        10.0,
+    );
 }
 
 #[test]

@@ -12,8 +12,14 @@ fn watching(options: &str, work: impl FnOnce()) -> Vec<Value> {
     workload_path();
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("reports");
-    let mut monitor = Running::start(kptitop(&format!("stat 250ms --format json {options} -o")).arg(&file));
-    let lines = || std::fs::read_to_string(&file).unwrap_or_default().lines().count();
+    let mut monitor =
+        Running::start(kptitop(&format!("stat 250ms --format json {options} -o")).arg(&file));
+    let lines = || {
+        std::fs::read_to_string(&file)
+            .unwrap_or_default()
+            .lines()
+            .count()
+    };
     wait_for("the first report", || (lines() > 0).then_some(()));
     work();
     let done = lines();
@@ -25,7 +31,9 @@ fn watching(options: &str, work: impl FnOnce()) -> Vec<Value> {
 
 fn last_cpu() -> usize {
     let allowed = nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0)).unwrap();
-    (0..1024).rfind(|cpu| allowed.is_set(*cpu).unwrap_or(false)).unwrap()
+    (0..1024)
+        .rfind(|cpu| allowed.is_set(*cpu).unwrap_or(false))
+        .unwrap()
 }
 
 #[test]
@@ -34,12 +42,29 @@ fn a_paced_rate_is_right_by_process_syscall_and_cpu() {
     if !has_bpf() {
         return;
     }
-    let (cpu, load) = (last_cpu(), Running::start(&mut pinned(last_cpu(), &workload("pace 40 0.002 60"))));
-    let reports = json_lines(&stdout_of(&mut kptitop(&format!("stat 3 1 --budget 5 --format json -p {}", load.pid()))));
-    assert_near(calls_of(&reports, "workload", "getppid") / seconds_in(&reports), 20_000.0, 2.0);
+    let (cpu, load) = (
+        last_cpu(),
+        Running::start(&mut pinned(last_cpu(), &workload("pace 40 0.002 60"))),
+    );
+    let reports = json_lines(&stdout_of(&mut kptitop(&format!(
+        "stat 3 1 --budget 5 --format json -p {}",
+        load.pid()
+    ))));
+    assert_near(
+        calls_of(&reports, "workload", "getppid") / seconds_in(&reports),
+        20_000.0,
+        2.0,
+    );
     let report = &reports[0];
-    let on_its_cpu = list(&report["cpus"]).iter().find(|row| row["cpu"] == cpu).unwrap();
-    assert_near(number(&on_its_cpu["syscalls_per_s"]), number(&report["total"]["syscalls_per_s"]), 0.1);
+    let on_its_cpu = list(&report["cpus"])
+        .iter()
+        .find(|row| row["cpu"] == cpu)
+        .unwrap();
+    assert_near(
+        number(&on_its_cpu["syscalls_per_s"]),
+        number(&report["total"]["syscalls_per_s"]),
+        0.1,
+    );
     assert!(report["total"]["irqs_per_s"].is_null(), "{report}");
     if cpu > 0 {
         let elsewhere = json_lines(&stdout_of(&mut kptitop("stat 0.3 1 --format json -C 0")));
@@ -54,11 +79,22 @@ fn switches_and_faults_of_many_threads_agree_with_the_kernel() {
         return;
     }
     let mut kernels = String::new();
-    let reports = watching("--exact", || kernels = stdout_of(&mut workload("threads 50 1")));
-    for (field, count) in ["cswch_per_s", "faults_per_s"].into_iter().zip(kernels.split_whitespace()) {
-        assert_near(count_for(&reports, "workload", |process| number(&process[field])), count.parse().unwrap(), 5.0);
-        let of_host: f64 =
-            reports.iter().map(|report| number(&report["total"][field]) * number(&report["interval_s"])).sum();
+    let reports = watching("--exact", || {
+        kernels = stdout_of(&mut workload("threads 50 1"))
+    });
+    for (field, count) in ["cswch_per_s", "faults_per_s"]
+        .into_iter()
+        .zip(kernels.split_whitespace())
+    {
+        assert_near(
+            count_for(&reports, "workload", |process| number(&process[field])),
+            count.parse().unwrap(),
+            5.0,
+        );
+        let of_host: f64 = reports
+            .iter()
+            .map(|report| number(&report["total"][field]) * number(&report["interval_s"]))
+            .sum();
         assert!(of_host >= count.parse().unwrap());
     }
 }
@@ -75,21 +111,36 @@ fn in_a_switch_storm_the_hook_gives_way_and_the_counts_hold() {
             .unwrap()
             .map(|task| task.unwrap().file_name().to_str().unwrap().parse().unwrap());
         tids.flat_map(|tid| {
-            ["voluntary_ctxt_switches", "nonvoluntary_ctxt_switches"].map(|field| status_field(tid, field).unwrap())
+            ["voluntary_ctxt_switches", "nonvoluntary_ctxt_switches"]
+                .map(|field| status_field(tid, field).unwrap())
         })
         .sum::<f64>()
     };
     let mut monitor = Running::start(&mut kptitop("stat 1 3 --format json --top 1"));
     let (_, before) = (monitor.line(), kernels_switches());
-    let (reports, after) = (json_lines(&[monitor.line(), monitor.line()].join("\n")), kernels_switches());
-    assert_near(count_for(&reports, "workload", |process| number(&process["cswch_per_s"])), after - before, 5.0);
+    let (reports, after) = (
+        json_lines(&[monitor.line(), monitor.line()].join("\n")),
+        kernels_switches(),
+    );
+    assert_near(
+        count_for(&reports, "workload", |process| {
+            number(&process["cswch_per_s"])
+        }),
+        after - before,
+        5.0,
+    );
     // Each switch goes with two calls. The margin is for a noisy machine.
     assert_near(
-        count_for(&reports, "workload", |process| number(&process["syscalls_per_s"])),
+        count_for(&reports, "workload", |process| {
+            number(&process["syscalls_per_s"])
+        }),
         2.0 * (after - before),
         60.0,
     );
-    assert!(number(&reports[1]["probe"]["duty_pct"]) < 50.0 && reports[1]["inexact"]["syscalls_per_s"] == "sampled");
+    assert!(
+        number(&reports[1]["probe"]["duty_pct"]) < 50.0
+            && reports[1]["inexact"]["syscalls_per_s"] == "sampled"
+    );
 }
 
 #[test]
@@ -103,9 +154,17 @@ fn a_sleeper_keeps_its_switches_as_a_storm_begins() {
         stdout_of(&mut pinned(last_cpu(), &workload("ping-pong 0.3")));
         std::thread::sleep(std::time::Duration::from_millis(750));
     };
-    let reports = watching(&format!("-p {}", sleeper.pid()), || (0..3).for_each(|_| storm()));
-    let rows: Vec<_> = reports.iter().flat_map(|report| list(&report["processes"])).collect();
-    assert!(rows.len() > 6 && rows.iter().all(|row| row["cswch_per_s"].is_number()), "{rows:?}");
+    let reports = watching(&format!("-p {}", sleeper.pid()), || {
+        (0..3).for_each(|_| storm())
+    });
+    let rows: Vec<_> = reports
+        .iter()
+        .flat_map(|report| list(&report["processes"]))
+        .collect();
+    assert!(
+        rows.len() > 6 && rows.iter().all(|row| row["cswch_per_s"].is_number()),
+        "{rows:?}"
+    );
 }
 
 #[test]
@@ -117,7 +176,10 @@ fn short_lived_processes_are_counted_and_rows_add_up() {
     let reports = watching("--exact", || drop(stdout_of(&mut workload("forks 3000 7"))));
     assert_near(calls_of(&reports, "workload", "getppid"), 21_000.0, 0.1);
     for report in &reports {
-        let of_rows: f64 = list(&report["processes"]).iter().map(|process| number(&process["syscalls_per_s"])).sum();
+        let of_rows: f64 = list(&report["processes"])
+            .iter()
+            .map(|process| number(&process["syscalls_per_s"]))
+            .sum();
         assert_near(of_rows, number(&report["total"]["syscalls_per_s"]), 0.01);
     }
     assert!(calls_of(&reports, "kptitop", "bpf") > 0.0);
@@ -129,7 +191,9 @@ fn a_process_that_only_faults_shows_up() {
     let _load = Running::start(&mut workload("only-fault 50000 10"));
     let reports = json_lines(&stdout_of(&mut kptitop("stat 0.5 3 --format json")));
     assert_near(
-        count_for(&reports[1..], "workload", |process| number(&process["faults_per_s"])) / seconds_in(&reports[1..]),
+        count_for(&reports[1..], "workload", |process| {
+            number(&process["faults_per_s"])
+        }) / seconds_in(&reports[1..]),
         5000.0,
         5.0,
     );
@@ -155,7 +219,11 @@ fn odd_syscall_numbers_are_shown_and_a_full_map_counts_its_drops() {
     stdout_of(&mut workload("numbers 10000 300000"));
     monitor.signal(Signal::SIGCONT);
     let flooded = json_lines(&monitor.line()).remove(0);
-    assert!(list(&flooded["processes"]).iter().all(|process| list(&process["syscalls"]).len() < 3000));
+    assert!(
+        list(&flooded["processes"])
+            .iter()
+            .all(|process| list(&process["syscalls"]).len() < 3000)
+    );
     assert!(number(&flooded["probe"]["dropped"]) > 30_000.0);
     // The total is the host's, so other processes add to it.
     let calls = number(&flooded["total"]["syscalls_per_s"]) * number(&flooded["interval_s"]);
@@ -168,7 +236,8 @@ fn a_hostile_name_stays_text_in_every_format() {
     if !has_bpf() {
         return;
     }
-    let name: &std::ffi::OsStr = std::os::unix::ffi::OsStrExt::from_bytes(b"=\x1b[2J\n) \",\xc2\x9b\xff");
+    let name: &std::ffi::OsStr =
+        std::os::unix::ffi::OsStrExt::from_bytes(b"=\x1b[2J\n) \",\xc2\x9b\xff");
     for (format, shown) in [
         ("json", r#""=\u001b[2J\n) \",\u009b\\xff""#),
         ("csv", r#""'=\x1b[2J\n) "",\u{9b}\xff""#),
@@ -182,7 +251,10 @@ fn a_hostile_name_stays_text_in_every_format() {
             .output()
             .unwrap();
         let report = String::from_utf8(output.stderr).unwrap();
-        assert!(report.contains(shown) && !report.contains(|c: char| c.is_control() && c != '\n'), "{report}");
+        assert!(
+            report.contains(shown) && !report.contains(|c: char| c.is_control() && c != '\n'),
+            "{report}"
+        );
     }
 }
 
@@ -193,11 +265,19 @@ fn a_command_takes_in_its_children_and_orphans_and_nothing_else() {
         return;
     }
     // The bystander is a child of kptitop's, from before the exec.
-    let launch =
-        "\"$1\" pace 40 0.002 1 & exec \"$0\" stat 100ms --exact --format json --profile none -- sh -c \"$2\" \"$1\"";
+    let launch = "\"$1\" pace 40 0.002 1 & exec \"$0\" stat 100ms --exact --format json --profile none -- sh -c \"$2\" \"$1\"";
     let script = "\"$0\" forks 20 100; (\"$0\" pace 500 0.3 0.1 &); sleep 0.5";
-    let output = Command::new("sh").args(["-c", launch, KPTITOP]).arg(workload_path()).arg(script).output().unwrap();
-    assert_near(calls_of(&json_lines(&text(&output.stderr)), "workload", "getppid"), 2500.0, 0.1);
+    let output = Command::new("sh")
+        .args(["-c", launch, KPTITOP])
+        .arg(workload_path())
+        .arg(script)
+        .output()
+        .unwrap();
+    assert_near(
+        calls_of(&json_lines(&text(&output.stderr)), "workload", "getppid"),
+        2500.0,
+        0.1,
+    );
 }
 
 #[test]
@@ -213,33 +293,55 @@ fn over_budget_it_samples_and_a_stop_makes_no_spike() {
     std::thread::sleep(std::time::Duration::from_secs(2));
     monitor.signal(Signal::SIGCONT);
     let reports = json_lines(&monitor.finish());
-    assert!(number(&reports[0]["interval_s"]) > 1.9 && number(&reports[2]["probe"]["duty_pct"]) < 60.0);
-    reports
-        .chunks(1)
-        .for_each(|report| assert_near(calls_of(report, "workload", "getppid") / seconds_in(report), 500_000.0, 40.0));
+    assert!(
+        number(&reports[0]["interval_s"]) > 1.9 && number(&reports[2]["probe"]["duty_pct"]) < 60.0
+    );
+    reports.chunks(1).for_each(|report| {
+        assert_near(
+            calls_of(report, "workload", "getppid") / seconds_in(report),
+            500_000.0,
+            40.0,
+        )
+    });
 }
 
 #[test]
 fn the_proc_source_counts_reads_and_writes() {
     let _alone = crate::alone();
     let _load = Running::start(&mut workload("writes 100 1000000 60"));
-    let reports = json_lines(&stdout_of(&mut kptitop("stat 1 2 --format json --source proc")));
-    assert_near(calls_of(&reports[1..], "workload", "write-family") / seconds_in(&reports[1..]), 10_000.0, 5.0);
+    let reports = json_lines(&stdout_of(&mut kptitop(
+        "stat 1 2 --format json --source proc",
+    )));
+    assert_near(
+        calls_of(&reports[1..], "workload", "write-family") / seconds_in(&reports[1..]),
+        10_000.0,
+        5.0,
+    );
 }
 
 #[test]
 fn hardware_counts_agree_with_perf_stat_where_there_is_a_pmu() {
     let _alone = crate::alone();
-    let has_perf = Command::new("perf").arg("--version").output().is_ok_and(|output| output.status.success());
-    if !can_run("PMU", source_works("pmu") && has_perf, "it needs a PMU, perf and root") {
+    let has_perf = Command::new("perf")
+        .arg("--version")
+        .output()
+        .is_ok_and(|output| output.status.success());
+    if !can_run(
+        "PMU",
+        source_works("pmu") && has_perf,
+        "it needs a PMU, perf and root",
+    ) {
         return;
     }
     let cpu = last_cpu();
     let _load = Running::start(&mut pinned(cpu, &workload("only-fault 10 60")));
-    let ours = Running::start(&mut kptitop(&format!("stat 2 1 --format tlbstat --source proc -C {cpu}")));
-    let perfs = stdout_of(
-        Command::new("perf").args(format!("stat -C {cpu} -x, --log-fd 1 -e cycles,instructions sleep 2").split(' ')),
-    );
+    let ours = Running::start(&mut kptitop(&format!(
+        "stat 2 1 --format tlbstat --source proc -C {cpu}"
+    )));
+    let perfs =
+        stdout_of(Command::new("perf").args(
+            format!("stat -C {cpu} -x, --log-fd 1 -e cycles,instructions sleep 2").split(' '),
+        ));
     let ours: Vec<f64> = ours
         .finish()
         .lines()

@@ -14,9 +14,21 @@ fn examples() -> Vec<String> {
         .filter(|path| path.extension().is_some_and(|kind| kind == "md"))
         .collect();
     pages.push("README.md".into());
-    let text: String = pages.iter().map(|page| std::fs::read_to_string(page).unwrap()).collect();
-    let lines = text.split("```sh\n").skip(1).flat_map(|block| block.split("```").next().unwrap().lines());
-    let commands = lines.map(|line| line.split(" #").next().unwrap().trim().trim_start_matches("sudo "));
+    let text: String = pages
+        .iter()
+        .map(|page| std::fs::read_to_string(page).unwrap())
+        .collect();
+    let lines = text
+        .split("```sh\n")
+        .skip(1)
+        .flat_map(|block| block.split("```").next().unwrap().lines());
+    let commands = lines.map(|line| {
+        line.split(" #")
+            .next()
+            .unwrap()
+            .trim()
+            .trim_start_matches("sudo ")
+    });
     commands
         .filter_map(|command| Some(command.strip_prefix("kptitop")?.to_owned()))
         .collect::<std::collections::BTreeSet<_>>()
@@ -33,19 +45,32 @@ fn every_example_runs() {
     let load = Running::start(&mut workload("pace 40 0.002 600"));
     assert!(examples().len() >= 10);
     // A baseline needs a second boot; the guest tests run that example.
-    for arguments in examples().iter().filter(|arguments| !arguments.contains("--baseline")) {
+    for arguments in examples()
+        .iter()
+        .filter(|arguments| !arguments.contains("--baseline"))
+    {
         let folder = tempfile::tempdir().unwrap();
-        for name in
-            ["before.kpti", "after.kpti", "incident.kpti"].into_iter().filter(|_| !arguments.starts_with(" record"))
+        for name in ["before.kpti", "after.kpti", "incident.kpti"]
+            .into_iter()
+            .filter(|_| !arguments.starts_with(" record"))
         {
             std::fs::copy("tests/formats/recording-v1.kpti", folder.path().join(name)).unwrap();
         }
         std::fs::create_dir(folder.path().join("sosreport")).unwrap();
-        let listen = if arguments == " serve" { " --listen 127.0.0.1:0" } else { "" };
-        let script =
-            format!("exec \"$0\"{}{listen}", arguments.replace("$(pidof redis-server)", &load.pid().to_string()));
+        let listen = if arguments == " serve" {
+            " --listen 127.0.0.1:0"
+        } else {
+            ""
+        };
+        let script = format!(
+            "exec \"$0\"{}{listen}",
+            arguments.replace("$(pidof redis-server)", &load.pid().to_string())
+        );
         let mut shell = Command::new("sh");
-        shell.args(["-c", &script, KPTITOP]).current_dir(folder.path()).env("XDG_STATE_HOME", folder.path());
+        shell
+            .args(["-c", &script, KPTITOP])
+            .current_dir(folder.path())
+            .env("XDG_STATE_HOME", folder.path());
         let mut running = Running::start(shell.stdin(Stdio::null()));
         // One that runs on is stopped, as its user would stop it.
         let start = std::time::Instant::now();
@@ -56,6 +81,9 @@ fn every_example_runs() {
             running.signal(Signal::SIGTERM);
         }
         let code = running.0.wait().unwrap().code();
-        assert!(matches!(code, None | Some(0 | 143)), "kptitop{arguments} exits with {code:?}");
+        assert!(
+            matches!(code, None | Some(0 | 143)),
+            "kptitop{arguments} exits with {code:?}"
+        );
     }
 }

@@ -10,16 +10,23 @@ use crate::support::*;
 
 fn request(port: u16, line: &str) -> Option<(String, String)> {
     let (mut stream, mut response) = (TcpStream::connect(("127.0.0.1", port)).ok()?, String::new());
-    stream.write_all(format!("{line} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
+    stream
+        .write_all(format!("{line} HTTP/1.0\r\n\r\n").as_bytes())
+        .ok()?;
     stream.read_to_string(&mut response).ok()?;
-    response.split_once("\r\n\r\n").map(|(head, body)| (head.into(), body.into()))
+    response
+        .split_once("\r\n\r\n")
+        .map(|(head, body)| (head.into(), body.into()))
 }
 
 fn serve(interval: &str) -> (Running, u16) {
     let port = free_port();
-    let server =
-        Running::start(kptitop(&format!("serve -d {interval} --listen 127.0.0.1:{port}")).stderr(Stdio::null()));
-    wait_for("a page", || request(port, "GET /metrics").filter(|(_, page)| page.contains("kptitop_busy_ratio")));
+    let server = Running::start(
+        kptitop(&format!("serve -d {interval} --listen 127.0.0.1:{port}")).stderr(Stdio::null()),
+    );
+    wait_for("a page", || {
+        request(port, "GET /metrics").filter(|(_, page)| page.contains("kptitop_busy_ratio"))
+    });
     (server, port)
 }
 
@@ -27,10 +34,19 @@ fn serve(interval: &str) -> (Running, u16) {
 fn idle_clients_block_nothing_and_scrapes_cause_no_sampling() {
     let _alone = crate::alone();
     let (_server, port) = serve("1");
-    let _idle: Vec<TcpStream> = (0..200).map(|_| TcpStream::connect(("127.0.0.1", port)).unwrap()).collect();
-    let pages: std::collections::BTreeSet<String> = (0..30).map(|_| request(port, "GET /metrics").unwrap().1).collect();
+    let _idle: Vec<TcpStream> = (0..200)
+        .map(|_| TcpStream::connect(("127.0.0.1", port)).unwrap())
+        .collect();
+    let pages: std::collections::BTreeSet<String> = (0..30)
+        .map(|_| request(port, "GET /metrics").unwrap().1)
+        .collect();
     assert!(pages.len() < 10);
-    for (line, status) in [("GET /other", "404"), ("POST /metrics", "405"), ("\x01", "400"), ("HEAD /metrics", "200")] {
+    for (line, status) in [
+        ("GET /other", "404"),
+        ("POST /metrics", "405"),
+        ("\x01", "400"),
+        ("HEAD /metrics", "200"),
+    ] {
         assert!(request(port, line).unwrap().0.contains(status), "{line}");
     }
 }
@@ -39,13 +55,21 @@ fn idle_clients_block_nothing_and_scrapes_cause_no_sampling() {
 fn prometheus_scrapes_it_and_answers_the_dashboards_queries() {
     let _alone = crate::alone();
     if !has_bpf()
-        || !can_run("TOOLS", Command::new("promtool").arg("--version").output().is_ok(), "it needs Prometheus")
+        || !can_run(
+            "TOOLS",
+            Command::new("promtool").arg("--version").output().is_ok(),
+            "it needs Prometheus",
+        )
     {
         return;
     }
     let _load = Running::start(&mut workload("pace 80 0.002 120"));
     let ((_server, port), folder) = (serve("200ms"), tempfile::tempdir().unwrap());
-    std::fs::write(folder.path().join("page"), request(port, "GET /metrics").unwrap().1).unwrap();
+    std::fs::write(
+        folder.path().join("page"),
+        request(port, "GET /metrics").unwrap().1,
+    )
+    .unwrap();
     stdout_of(
         Command::new("promtool")
             .args(["check", "metrics"])
@@ -64,13 +88,26 @@ fn prometheus_scrapes_it_and_answers_the_dashboards_queries() {
         &format!("--web.listen-address=127.0.0.1:{query_port}"),
     ]);
     let _prometheus = Running::start(prometheus.current_dir(folder.path()).stderr(Stdio::null()));
-    let dashboard: Value = serde_json::from_slice(&std::fs::read("assets/dashboard.json").unwrap()).unwrap();
-    for target in list(&dashboard["panels"]).iter().flat_map(|panel| list(&panel["targets"])) {
-        let query = target["expr"].as_str().unwrap().replace("$instance", ".*").replace("$__rate_interval", "1m");
+    let dashboard: Value =
+        serde_json::from_slice(&std::fs::read("assets/dashboard.json").unwrap()).unwrap();
+    for target in list(&dashboard["panels"])
+        .iter()
+        .flat_map(|panel| list(&panel["targets"]))
+    {
+        let query = target["expr"]
+            .as_str()
+            .unwrap()
+            .replace("$instance", ".*")
+            .replace("$__rate_interval", "1m");
         let escaped: String = query.bytes().map(|byte| format!("%{byte:02x}")).collect();
         let answer = || {
-            serde_json::from_str::<Value>(&request(query_port, &format!("GET /api/v1/query?query={escaped}"))?.1).ok()
+            serde_json::from_str::<Value>(
+                &request(query_port, &format!("GET /api/v1/query?query={escaped}"))?.1,
+            )
+            .ok()
         };
-        wait_for(&query, || answer().filter(|answer| !list(&answer["data"]["result"]).is_empty()));
+        wait_for(&query, || {
+            answer().filter(|answer| !list(&answer["data"]["result"]).is_empty())
+        });
     }
 }

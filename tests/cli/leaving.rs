@@ -16,32 +16,50 @@ pub fn probe_descriptors(pid: u32) -> usize {
     targets
         .filter(|target| {
             ["bpf", "perf_event"].iter().any(|kind| {
-                target.to_string_lossy().starts_with("anon_inode") && target.to_string_lossy().contains(kind)
+                target.to_string_lossy().starts_with("anon_inode")
+                    && target.to_string_lossy().contains(kind)
             })
         })
         .count()
 }
 
 fn state(pid: u32) -> Option<char> {
-    text(&std::fs::read(format!("/proc/{pid}/stat")).ok()?).rsplit_once(") ")?.1.chars().next()
+    text(&std::fs::read(format!("/proc/{pid}/stat")).ok()?)
+        .rsplit_once(") ")?
+        .1
+        .chars()
+        .next()
 }
 
 fn wait_until_gone(pid: u32) {
-    wait_for("a process to end", || state(pid).is_none_or(|state| state == 'Z').then_some(()));
+    wait_for("a process to end", || {
+        state(pid).is_none_or(|state| state == 'Z').then_some(())
+    });
 }
 
 fn child_of(parent: u32) -> u32 {
-    let pids =
-        || std::fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    wait_for("a child", || pids().find(|pid| status_field(*pid, "PPid") == Some(parent.into())))
+    let pids = || {
+        std::fs::read_dir("/proc")
+            .unwrap()
+            .flatten()
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+    };
+    wait_for("a child", || {
+        pids().find(|pid| status_field(*pid, "PPid") == Some(parent.into()))
+    })
 }
 
 #[test]
 fn each_way_out_restores_the_terminal_and_ends_the_demos_load() {
     let _alone = crate::alone();
-    for way in
-        [Ok("q"), Ok("\x03"), Err(Signal::SIGTERM), Err(Signal::SIGHUP), Err(Signal::SIGINT), Err(Signal::SIGKILL)]
-    {
+    for way in [
+        Ok("q"),
+        Ok("\x03"),
+        Err(Signal::SIGTERM),
+        Err(Signal::SIGHUP),
+        Err(Signal::SIGINT),
+        Err(Signal::SIGKILL),
+    ] {
         let mut terminal = Terminal::run(&["-d", "100ms"], &[]);
         terminal.press("", "BUSY%");
         terminal.press("5d", "Reads/s");
@@ -62,7 +80,9 @@ fn ctrl_z_takes_the_probe_off_and_fg_brings_the_screen_back() {
     let mut terminal = Terminal::run(&["-d", "100ms"], &[]);
     terminal.press("", "BUSY%");
     terminal.press("\x1a", "");
-    wait_for("kptitop to stop", || (state(terminal.pid()) == Some('T')).then_some(()));
+    wait_for("kptitop to stop", || {
+        (state(terminal.pid()) == Some('T')).then_some(())
+    });
     terminal.wait_until_restored();
     assert_eq!(probe_descriptors(terminal.pid()), 0);
     terminal.signal(Signal::SIGCONT);
@@ -72,15 +92,33 @@ fn ctrl_z_takes_the_probe_off_and_fg_brings_the_screen_back() {
 #[test]
 fn a_lost_terminal_ends_it_with_no_sighup() {
     let _alone = crate::alone();
-    let pty = portable_pty::native_pty_system().openpty(portable_pty::PtySize::default()).unwrap();
-    let tty =
-        || Stdio::from(std::fs::File::options().read(true).write(true).open(pty.master.tty_name().unwrap()).unwrap());
+    let pty = portable_pty::native_pty_system()
+        .openpty(portable_pty::PtySize::default())
+        .unwrap();
+    let tty = || {
+        Stdio::from(
+            std::fs::File::options()
+                .read(true)
+                .write(true)
+                .open(pty.master.tty_name().unwrap())
+                .unwrap(),
+        )
+    };
     // In a session of its own, with no controlling terminal, no signal reaches it.
     let mut command = Command::new("setsid");
-    command.args([KPTITOP, "-d", "30"]).env("TERM", "xterm").stdin(tty()).stdout(tty()).stderr(tty());
+    command
+        .args([KPTITOP, "-d", "30"])
+        .env("TERM", "xterm")
+        .stdin(tty())
+        .stdout(tty())
+        .stderr(tty());
     let mut running = Running(command.spawn().unwrap());
     drop(command);
-    pty.master.try_clone_reader().unwrap().read_exact(&mut [0; 100]).unwrap();
+    pty.master
+        .try_clone_reader()
+        .unwrap()
+        .read_exact(&mut [0; 100])
+        .unwrap();
     drop(pty);
     assert!(wait_for("kptitop to exit", || running.0.try_wait().unwrap()).success());
 }

@@ -16,5 +16,6 @@ mod usage;
 /// Tests that measure the host must not see each other's load.
 fn alone() -> std::sync::MutexGuard<'static, ()> {
     static HOST: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    HOST.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    HOST.lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
 }

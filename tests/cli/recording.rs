@@ -21,11 +21,23 @@ fn diff_names_smaller_writes_and_finds_no_change_in_the_same_load() {
     [(&large, 65_536), (&again, 65_536), (&small, 512)]
         .iter()
         .for_each(|(file, size)| record(file, &format!("writes {size} 300000000 60")));
-    let diff = |after: &Path| json_lines(&stdout_of(kptitop("diff --format json").args([&large, after]))).remove(0);
+    let diff = |after: &Path| {
+        json_lines(&stdout_of(
+            kptitop("diff --format json").args([&large, after]),
+        ))
+        .remove(0)
+    };
     assert_eq!(diff(&again)["cause"], "no_change", "{}", diff(&again));
     let verdict = diff(&small)["verdict"].to_string();
-    assert!(verdict.contains("workload calls write") && verdict.contains("byte"), "{verdict}");
-    assert!(stdout_of(kptitop("diff").args([&large, &small])).lines().all(|line| line.is_ascii() && line.len() <= 80));
+    assert!(
+        verdict.contains("workload calls write") && verdict.contains("byte"),
+        "{verdict}"
+    );
+    assert!(
+        stdout_of(kptitop("diff").args([&large, &small]))
+            .lines()
+            .all(|line| line.is_ascii() && line.len() <= 80)
+    );
 }
 
 #[test]
@@ -37,13 +49,28 @@ fn a_file_is_kept_unless_forced_and_survives_kill_9() {
     assert!(refused.status.code() == Some(1) && text(&refused.stderr).contains("--force"));
     assert_eq!(std::fs::read_to_string(&file).unwrap(), "precious");
 
-    let recording = Running::start(kptitop("record --force -d 50ms").arg(file.path()).stderr(Stdio::null()));
+    let recording = Running::start(
+        kptitop("record --force -d 50ms")
+            .arg(file.path())
+            .stderr(Stdio::null()),
+    );
     let replayed = |format: &str| {
-        text(&kptitop(&format!("replay --format {format}")).arg(file.path()).output().unwrap().stdout).lines().count()
+        text(
+            &kptitop(&format!("replay --format {format}"))
+                .arg(file.path())
+                .output()
+                .unwrap()
+                .stdout,
+        )
+        .lines()
+        .count()
     };
     wait_for("three samples", || (replayed("json") >= 3).then_some(()));
     drop(recording);
-    assert_eq!((replayed("csv"), replayed("text")), (replayed("json") + 1, replayed("json") + 2));
+    assert_eq!(
+        (replayed("csv"), replayed("text")),
+        (replayed("json") + 1, replayed("json") + 2)
+    );
 }
 
 #[test]
@@ -52,26 +79,42 @@ fn a_full_disk_stops_it_with_an_error_and_the_samples_so_far_open() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("full");
     let full = Command::new("sh")
-        .args(["-c", "ulimit -f 13; exec \"$0\" record -d 10ms --profile none \"$1\"", KPTITOP])
+        .args([
+            "-c",
+            "ulimit -f 13; exec \"$0\" record -d 10ms --profile none \"$1\"",
+            KPTITOP,
+        ])
         .arg(&file)
         .output()
         .unwrap();
-    assert!(full.status.code() == Some(1) && text(&full.stderr).contains("samples are safe"), "{}", text(&full.stderr));
+    assert!(
+        full.status.code() == Some(1) && text(&full.stderr).contains("samples are safe"),
+        "{}",
+        text(&full.stderr)
+    );
     let replayed = kptitop("replay --format json").arg(&file).output().unwrap();
     assert!(
         replayed.status.success()
-            && text(&full.stderr).contains(&format!("first {} samples", json_lines(&text(&replayed.stdout)).len()))
+            && text(&full.stderr).contains(&format!(
+                "first {} samples",
+                json_lines(&text(&replayed.stdout)).len()
+            ))
     );
 }
 
 #[test]
 fn the_stored_recording_prints_the_same_names_in_each_format() {
     let replay = |options: &str| {
-        stdout_of(kptitop(&format!("replay tests/formats/recording-v1.kpti {options}")).env("TZ", "UTC"))
+        stdout_of(
+            kptitop(&format!("replay tests/formats/recording-v1.kpti {options}")).env("TZ", "UTC"),
+        )
     };
-    let json = serde_json::to_string_pretty(&json_lines(&replay("--format json --top 1"))[0]).unwrap();
-    let names: std::collections::BTreeSet<&str> =
-        json.lines().filter_map(|line| Some(line.split_once("\": ")?.0.trim().trim_start_matches('"'))).collect();
+    let json =
+        serde_json::to_string_pretty(&json_lines(&replay("--format json --top 1"))[0]).unwrap();
+    let names: std::collections::BTreeSet<&str> = json
+        .lines()
+        .filter_map(|line| Some(line.split_once("\": ")?.0.trim().trim_start_matches('"')))
+        .collect();
     let names = Vec::from_iter(names).join(" ");
     insta::assert_snapshot!(format!(
         "{names}\n\n{}\n{}",
@@ -85,9 +128,21 @@ fn a_frame_that_claims_gigabytes_is_refused_under_a_memory_cap() {
     let mut label = [&[2][..], &[0xff; 8], &[0; 8]].concat();
     label.extend(crc32fast::hash(&label).to_le_bytes());
     let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, [std::fs::read("tests/formats/recording-v1.kpti").unwrap(), label].concat()).unwrap();
+    std::fs::write(
+        &file,
+        [
+            std::fs::read("tests/formats/recording-v1.kpti").unwrap(),
+            label,
+        ]
+        .concat(),
+    )
+    .unwrap();
     let capped = Command::new("sh")
-        .args(["-c", "ulimit -v 150000; exec \"$0\" replay --format json \"$1\"", KPTITOP])
+        .args([
+            "-c",
+            "ulimit -v 150000; exec \"$0\" replay --format json \"$1\"",
+            KPTITOP,
+        ])
         .arg(file.path())
         .output()
         .unwrap();

@@ -24,10 +24,14 @@ impl Terminal {
         command.args(arguments);
         command.cwd(folder.path());
         command.env("XDG_STATE_HOME", folder.path());
-        [("TERM", "xterm-256color"), ("LC_ALL", "C.UTF-8"), ("NO_COLOR", "")]
-            .iter()
-            .chain(environment)
-            .for_each(|(name, value)| command.env(name, value));
+        [
+            ("TERM", "xterm-256color"),
+            ("LC_ALL", "C.UTF-8"),
+            ("NO_COLOR", ""),
+        ]
+        .iter()
+        .chain(environment)
+        .for_each(|(name, value)| command.env(name, value));
         let parser = Arc::new(Mutex::new(vt100::Parser::new(24, 80, 0)));
         let (mut output, feed) = (pty.master.try_clone_reader().unwrap(), parser.clone());
         std::thread::spawn(move || {
@@ -73,8 +77,18 @@ impl Terminal {
     }
 
     fn resize(&mut self, cols: u16, rows: u16) {
-        self.parser.lock().unwrap().screen_mut().set_size(rows.max(24), cols.max(80));
-        self.master.resize(PtySize { rows, cols, ..PtySize::default() }).unwrap();
+        self.parser
+            .lock()
+            .unwrap()
+            .screen_mut()
+            .set_size(rows.max(24), cols.max(80));
+        self.master
+            .resize(PtySize {
+                rows,
+                cols,
+                ..PtySize::default()
+            })
+            .unwrap();
     }
 
     #[track_caller]
@@ -84,8 +98,11 @@ impl Terminal {
                 && !screen.hide_cursor()
                 && screen.mouse_protocol_mode() == vt100::MouseProtocolMode::None
         };
-        let is_cooked = || format!("{:?}", self.master.get_termios().unwrap().local_flags).contains("ICANON");
-        wait_for("the terminal to be restored", || (is_plain(self.screen()) && is_cooked()).then_some(()));
+        let is_cooked =
+            || format!("{:?}", self.master.get_termios().unwrap().local_flags).contains("ICANON");
+        wait_for("the terminal to be restored", || {
+            (is_plain(self.screen()) && is_cooked()).then_some(())
+        });
     }
 
     pub fn exit_code(&mut self) -> u32 {
@@ -141,11 +158,22 @@ fn it_follows_the_size_from_nothing_up() {
 fn no_color_and_a_plain_locale_are_honoured() {
     let _alone = crate::alone();
     let has_colour = |screen: vt100::Screen| {
-        (0..24).any(|row| (0..80).any(|col| screen.cell(row, col).unwrap().fgcolor() != vt100::Color::Default))
+        (0..24).any(|row| {
+            (0..80).any(|col| screen.cell(row, col).unwrap().fgcolor() != vt100::Color::Default)
+        })
     };
-    for (environment, is_plain) in [(&[("NO_COLOR", "1"), ("LC_ALL", "C")][..], true), (&[], false)] {
+    for (environment, is_plain) in [
+        (&[("NO_COLOR", "1"), ("LC_ALL", "C")][..], true),
+        (&[], false),
+    ] {
         let mut terminal = Terminal::run(&["-d", "100ms"], environment);
-        assert_eq!((terminal.press("", "BUSY%").is_ascii(), has_colour(terminal.screen())), (is_plain, !is_plain));
+        assert_eq!(
+            (
+                terminal.press("", "BUSY%").is_ascii(),
+                has_colour(terminal.screen())
+            ),
+            (is_plain, !is_plain)
+        );
     }
 }
 
@@ -157,7 +185,12 @@ fn saved_history_replays_on_the_screen() {
     std::thread::sleep(std::time::Duration::from_millis(400));
     live.press("\x1b[D\x1b[D", "PAUSED -");
     live.press("S", "Saved");
-    let saved = std::fs::read_dir(live.folder.path()).unwrap().next().unwrap().unwrap().path();
+    let saved = std::fs::read_dir(live.folder.path())
+        .unwrap()
+        .next()
+        .unwrap()
+        .unwrap()
+        .path();
     let mut replay = Terminal::run(&["replay", saved.to_str().unwrap()], &[]);
     replay.press("", "PAUSED");
     replay.press("\x1b[1;2D", "PAUSED 1/");
@@ -177,6 +210,8 @@ fn calibration_holds_the_figures_and_draws_its_curves_then_the_demo_runs() {
     terminal.press("", "no PCID, small pages");
     terminal.press("", "Calibrated");
     terminal.press("d", "Reads/s");
-    wait_for("a first throughput", || (!terminal.press("", "Reads/s").contains("...")).then_some(()));
+    wait_for("a first throughput", || {
+        (!terminal.press("", "Reads/s").contains("...")).then_some(())
+    });
     terminal.press("f", "Throughput");
 }

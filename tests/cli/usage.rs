@@ -26,7 +26,11 @@ fn bad_input_gets_one_clear_line_and_the_right_status() {
         ("check --root /no/such", 1, "/no/such"),
         ("replay Cargo.toml", 1, "not a kptitop recording"),
         ("record -", 2, "not to stdout"),
-        ("replay tests/formats/recording-v1.kpti --cgroup /typo", 1, "no process"),
+        (
+            "replay tests/formats/recording-v1.kpti --cgroup /typo",
+            1,
+            "no process",
+        ),
         ("bench --baseline Cargo.toml", 1, "not valid JSON"),
         ("bench -o /no/such/file", 1, "can't write"),
         ("serve --listen nowhere", 2, "127.0.0.1:9784"),
@@ -35,19 +39,31 @@ fn bad_input_gets_one_clear_line_and_the_right_status() {
         let output = kptitop(arguments).output().unwrap();
         let message = text(&output.stderr);
         assert_eq!(
-            (output.status.code(), message.lines().count(), output.stdout.len()),
+            (
+                output.status.code(),
+                message.lines().count(),
+                output.stdout.len()
+            ),
             (Some(status), 1, 0),
             "{arguments}: {message}"
         );
-        assert!(message.starts_with("kptitop: ") && message.contains(words), "{arguments}: {message}");
+        assert!(
+            message.starts_with("kptitop: ") && message.contains(words),
+            "{arguments}: {message}"
+        );
     }
 }
 
 #[test]
 fn help_lists_every_name_that_scripts_rely_on() {
-    let subcommands = ["", "stat", "check", "estimate", "bench", "load", "wss", "record", "replay", "diff", "serve"];
+    let subcommands = [
+        "", "stat", "check", "estimate", "bench", "load", "wss", "record", "replay", "diff",
+        "serve",
+    ];
     insta::assert_snapshot!(
-        subcommands.map(|name| stdout_of(kptitop(&format!("{name} -h")).env("COLUMNS", "100"))).join("\n")
+        subcommands
+            .map(|name| stdout_of(kptitop(&format!("{name} -h")).env("COLUMNS", "100")))
+            .join("\n")
     );
     assert!(stdout_of(&mut kptitop("man")).contains("KPTITOP RECORD"));
     assert!(stdout_of(&mut kptitop("completions bash")).contains("--rates-from"));
@@ -57,13 +73,25 @@ fn help_lists_every_name_that_scripts_rely_on() {
 fn every_null_in_json_has_a_reason_whatever_the_privileges() {
     let _alone = crate::alone();
     for source in ["auto", "proc"] {
-        let report =
-            json_lines(&stdout_of(&mut kptitop(&format!("--source {source} stat 0.2 1 --format json")))).remove(0);
+        let report = json_lines(&stdout_of(&mut kptitop(&format!(
+            "--source {source} stat 0.2 1 --format json"
+        ))))
+        .remove(0);
         assert_eq!(report["schema"], 1);
-        for row in [&report["total"]].into_iter().chain(list(&report["cpus"])).chain(list(&report["processes"])) {
-            for (field, _) in row.as_object().unwrap().iter().filter(|(_, value)| value.is_null()) {
+        for row in [&report["total"]]
+            .into_iter()
+            .chain(list(&report["cpus"]))
+            .chain(list(&report["processes"]))
+        {
+            for (field, _) in row
+                .as_object()
+                .unwrap()
+                .iter()
+                .filter(|(_, value)| value.is_null())
+            {
                 assert!(
-                    row["unavailable"][field].is_string() || report["unavailable"][field].is_string(),
+                    row["unavailable"][field].is_string()
+                        || report["unavailable"][field].is_string(),
                     "{field} of {row}"
                 );
             }
@@ -80,8 +108,12 @@ fn text_csv_and_tlbstat() {
     let _alone = crate::alone();
     assert_eq!(stdout_of(&mut kptitop("stat 100ms 2")).lines().count(), 4);
     let csv = stdout_of(&mut kptitop("stat 0.1 2 --format csv --per-cpu --top 1"));
-    let widths: std::collections::BTreeSet<usize> = csv.lines().map(|line| line.split(',').count()).collect();
-    assert!(widths.len() == 1 && csv.contains(",cpu,") && csv.contains(",total,"), "{csv}");
+    let widths: std::collections::BTreeSet<usize> =
+        csv.lines().map(|line| line.split(',').count()).collect();
+    assert!(
+        widths.len() == 1 && csv.contains(",cpu,") && csv.contains(",total,"),
+        "{csv}"
+    );
     let tlbstat = kptitop("stat 0.1 1 --format tlbstat").output().unwrap();
     match source_works("pmu") {
         true => assert!(text(&tlbstat.stdout).starts_with("K_CYCLES")),
@@ -105,21 +137,47 @@ fn without_a_terminal_it_acts_as_stat_and_a_closed_pipe_is_no_failure() {
 #[test]
 fn a_commands_status_and_stdout_are_its_own() {
     let _alone = crate::alone();
-    let output = kptitop("stat -- sh -c").arg("echo hello; exit 7").output().unwrap();
-    assert_eq!((output.status.code(), text(&output.stdout).as_str()), (Some(7), "hello\n"));
+    let output = kptitop("stat -- sh -c")
+        .arg("echo hello; exit 7")
+        .output()
+        .unwrap();
+    assert_eq!(
+        (output.status.code(), text(&output.stdout).as_str()),
+        (Some(7), "hello\n")
+    );
     assert!(text(&output.stderr).contains("elapsed"));
     for (signal, status) in [(15, 143), (35, 163)] {
         assert_eq!(
-            kptitop("stat -- sh -c").arg(format!("kill -{signal} $$")).output().unwrap().status.code(),
+            kptitop("stat -- sh -c")
+                .arg(format!("kill -{signal} $$"))
+                .output()
+                .unwrap()
+                .status
+                .code(),
             Some(status)
         );
     }
-    assert_eq!(kptitop("stat -o /dev/full -- sh -c").arg("exit 7").output().unwrap().status.code(), Some(7));
+    assert_eq!(
+        kptitop("stat -o /dev/full -- sh -c")
+            .arg("exit 7")
+            .output()
+            .unwrap()
+            .status
+            .code(),
+        Some(7)
+    );
 }
 
 #[test]
 fn an_empty_folder_is_a_host_of_which_nothing_is_known() {
     let folder = tempfile::tempdir().unwrap();
-    let check = json_lines(&stdout_of(kptitop("check --format json --root").arg(folder.path()))).remove(0);
-    assert!(check["kpti_state"] == "unknown" && check["cpus_online"].is_null() && check["pcid"].is_null());
+    let check = json_lines(&stdout_of(
+        kptitop("check --format json --root").arg(folder.path()),
+    ))
+    .remove(0);
+    assert!(
+        check["kpti_state"] == "unknown"
+            && check["cpus_online"].is_null()
+            && check["pcid"].is_null()
+    );
 }

@@ -27,17 +27,34 @@ fn results() -> &'static Results {
 
 /// The last row's cycles a second.
 fn cycles_per_s(file: &str, interval_s: f64) -> f64 {
-    1e3 * results().text(file).lines().last().unwrap().split(' ').next().unwrap().parse::<f64>().unwrap() / interval_s
+    1e3 * results()
+        .text(file)
+        .lines()
+        .last()
+        .unwrap()
+        .split(' ')
+        .next()
+        .unwrap()
+        .parse::<f64>()
+        .unwrap()
+        / interval_s
 }
 
 #[test]
 fn kpti_is_found_under_not_affected() {
     let check = results().last("check");
     assert_eq!(
-        [&check["arch"], &check["kpti_state"], &check["mitigations"]["meltdown"]],
+        [
+            &check["arch"],
+            &check["kpti_state"],
+            &check["mitigations"]["meltdown"]
+        ],
         ["aarch64", "on", "Not affected"]
     );
-    assert!(check["pcid"].is_null() && number(&results().last("alone")["total"]["kpti"]["cpu_pct"]) > 0.0);
+    assert!(
+        check["pcid"].is_null()
+            && number(&results().last("alone")["total"]["kpti"]["cpu_pct"]) > 0.0
+    );
 }
 
 #[test]
@@ -50,7 +67,16 @@ fn syscalls_have_arm64s_names() {
 #[test]
 fn ipc_is_a_half() {
     assert_near(number(&results().last("alone")["total"]["ipc"]), 0.5, 1.0);
-    assert_eq!(results().text("tlbstat").lines().last().unwrap().split_whitespace().nth(2), Some("0.50"));
+    assert_eq!(
+        results()
+            .text("tlbstat")
+            .lines()
+            .last()
+            .unwrap()
+            .split_whitespace()
+            .nth(2),
+        Some("0.50")
+    );
 }
 
 #[test]
@@ -58,7 +84,11 @@ fn multiplexed_counts_scale_to_the_whole() {
     let shared = results().last("shared");
     assert_eq!(shared["inexact"]["ipc"], "scaled");
     assert_near(number(&shared["total"]["ipc"]), 0.5, 1.0);
-    assert_near(cycles_per_s("shared-tlbstat", 0.5), cycles_per_s("tlbstat", 0.3), 10.0);
+    assert_near(
+        cycles_per_s("shared-tlbstat", 0.5),
+        cycles_per_s("tlbstat", 0.3),
+        10.0,
+    );
 }
 
 #[test]
@@ -66,7 +96,10 @@ fn an_event_that_never_moves_is_unavailable() {
     let report = results().last("dead");
     assert!(report["total"]["dtlb_walks_per_kinstr"].is_null());
     assert!(
-        report["unavailable"]["dtlb_walks_per_kinstr"].as_str().unwrap().contains("does not count"),
+        report["unavailable"]["dtlb_walks_per_kinstr"]
+            .as_str()
+            .unwrap()
+            .contains("does not count"),
         "{}",
         report["unavailable"]
     );

@@ -15,29 +15,46 @@ fn assert_state(results: &Results, state: &str) {
     assert_eq!(results.last("check")["kpti_state"], state);
     let report = results.last("stat");
     let (total, top) = (&report["total"], &report["processes"][0]);
-    assert_eq!((&report["probe"]["source"], &top["name"]), (&"bpf".into(), &"dd".into()));
     assert_eq!(
-        (number(&total["kpti"]["loss_pct"]) > 0.0, number(&top["kpti"]["cpu_pct"]) > 0.0),
+        (&report["probe"]["source"], &top["name"]),
+        (&"bpf".into(), &"dd".into())
+    );
+    assert_eq!(
+        (
+            number(&total["kpti"]["loss_pct"]) > 0.0,
+            number(&top["kpti"]["cpu_pct"]) > 0.0
+        ),
         (state == "on", state == "on")
     );
-    assert!(number(&total["what_if"]["no_pcid"]["loss_pct"]) > number(&total["what_if"]["pcid"]["loss_pct"]));
+    assert!(
+        number(&total["what_if"]["no_pcid"]["loss_pct"])
+            > number(&total["what_if"]["pcid"]["loss_pct"])
+    );
 }
 
 fn advises(results: &Results, id: &str) -> bool {
-    list(&results.last("check")["advice"]).iter().any(|advice| advice["id"] == id)
+    list(&results.last("check")["advice"])
+        .iter()
+        .any(|advice| advice["id"] == id)
 }
 
 fn assert_diff_blames_kpti(off: &Results, on: &Results) {
-    let diff =
-        json_lines(&stdout_of(kptitop("diff --format json").args([off.path("load.kpti"), on.path("load.kpti")])))
-            .remove(0);
+    let diff = json_lines(&stdout_of(
+        kptitop("diff --format json").args([off.path("load.kpti"), on.path("load.kpti")]),
+    ))
+    .remove(0);
     assert_eq!(diff["cause"], "kpti", "{diff}");
 }
 
 #[test]
 fn on_linux_6_12_pti_on_costs_and_pti_off_does_not() {
-    let [off, on] =
-        ["off", "on"].map(|state| Guest { cpus: 1, ..Guest::x86("6.12", &format!("pti={state}")) }.run(UNDER_LOAD));
+    let [off, on] = ["off", "on"].map(|state| {
+        Guest {
+            cpus: 1,
+            ..Guest::x86("6.12", &format!("pti={state}"))
+        }
+        .run(UNDER_LOAD)
+    });
     assert_state(&off, "off");
     assert_state(&on, "on");
     assert_diff_blames_kpti(&off, &on);
@@ -45,8 +62,11 @@ fn on_linux_6_12_pti_on_costs_and_pti_off_does_not() {
 
 #[test]
 fn on_linux_6_1_the_same_holds_and_two_boots_give_a_paired_profile() {
-    let off = Guest { cpus: 1, ..Guest::x86("6.1", "pti=off") }
-        .run(&format!("{UNDER_LOAD} kptitop bench --quick -o off.json"));
+    let off = Guest {
+        cpus: 1,
+        ..Guest::x86("6.1", "pti=off")
+    }
+    .run(&format!("{UNDER_LOAD} kptitop bench --quick -o off.json"));
     let paired = "
         kptitop bench --quick --baseline /off.json -o paired.json
         kptitop estimate --syscalls 20k --profile paired.json --format json >estimate
@@ -54,21 +74,40 @@ fn on_linux_6_1_the_same_holds_and_two_boots_give_a_paired_profile() {
         sed 's/\"spectre_v1\": \".*\"/\"spectre_v1\": \"Vulnerable\"/' /off.json >/tmp/unmitigated.json
         kptitop bench --baseline /tmp/unmitigated.json 2>unmitigated";
     let files = vec![(off.path("off.json"), "/off.json".into())];
-    let on = Guest { files, cpus: 1, ..Guest::x86("6.1", "pti=on") }.run(&format!("{UNDER_LOAD} {paired}"));
+    let on = Guest {
+        files,
+        cpus: 1,
+        ..Guest::x86("6.1", "pti=on")
+    }
+    .run(&format!("{UNDER_LOAD} {paired}"));
     assert_state(&off, "off");
     assert_state(&on, "on");
     assert_diff_blames_kpti(&off, &on);
     assert_eq!(on.last("estimate")["basis"], "paired");
-    assert!(on.text("kpti-on").contains("made with KPTI on") && on.text("unmitigated").contains("spectre_v1"));
-    assert!(advises(&on, "pcid_hidden") && !advises(&on, "not_the_cause"), "{}", on.last("check"));
+    assert!(
+        on.text("kpti-on").contains("made with KPTI on")
+            && on.text("unmitigated").contains("spectre_v1")
+    );
+    assert!(
+        advises(&on, "pcid_hidden") && !advises(&on, "not_the_cause"),
+        "{}",
+        on.last("check")
+    );
 }
 
 #[test]
 fn kpti_forced_on_an_unaffected_cpu_is_seen_and_an_idle_host_is_calm() {
     let script = "kptitop check --format json >check; kptitop stat 2 2 --format json >idle";
-    let results = Guest { cpu: "EPYC", ..Guest::x86("6.1", "pti=on") }.run(script);
+    let results = Guest {
+        cpu: "EPYC",
+        ..Guest::x86("6.1", "pti=on")
+    }
+    .run(script);
     let check = results.last("check");
-    assert_eq!((&check["kpti_state"], &check["mitigations"]["meltdown"]), (&"on".into(), &"Not affected".into()));
+    assert_eq!(
+        (&check["kpti_state"], &check["mitigations"]["meltdown"]),
+        (&"on".into(), &"Not affected".into())
+    );
     assert!(advises(&results, "kpti_forced"));
     assert!(number(&results.last("idle")["total"]["kpti"]["cpu_pct"]) < 0.1);
 }

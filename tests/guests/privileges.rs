@@ -55,17 +55,24 @@ fn assert_uses(results: &Results, case: &str, source: &str) -> Value {
     let report = results.last(&format!("{case}.stat"));
     assert_eq!(report["probe"]["source"], source, "{case}");
     assert!(
-        number(&report["total"]["syscalls_per_s"]) > 100.0 && report["total"]["busy_pct"].is_number(),
+        number(&report["total"]["syscalls_per_s"]) > 100.0
+            && report["total"]["busy_pct"].is_number(),
         "{case}: {report}"
     );
-    assert_eq!(report["inexact"]["syscalls_per_s"] == "partial", source == "proc", "{case}");
+    assert_eq!(
+        report["inexact"]["syscalls_per_s"] == "partial",
+        source == "proc",
+        "{case}"
+    );
     report
 }
 
 /// The reason and the cure, or nothing if the source works.
 fn complaint(results: &Results, case: &str, name: &str) -> String {
     let check = results.last(&format!("{case}.check"));
-    ["reason", "cure"].map(|field| source(&check, name)[field].as_str().unwrap_or_default()).concat()
+    ["reason", "cure"]
+        .map(|field| source(&check, name)[field].as_str().unwrap_or_default())
+        .concat()
 }
 
 fn has_per_cpu_switches(report: &Value) -> bool {
@@ -74,10 +81,23 @@ fn has_per_cpu_switches(report: &Value) -> bool {
 
 #[test]
 fn root_and_capabilities_alone_get_everything() {
-    for case in ["root", "capabilities", "admin", "soft-limit", "hidepid-root"] {
-        assert!(has_per_cpu_switches(&assert_uses(results(), case, "bpf")), "{case}");
+    for case in [
+        "root",
+        "capabilities",
+        "admin",
+        "soft-limit",
+        "hidepid-root",
+    ] {
+        assert!(
+            has_per_cpu_switches(&assert_uses(results(), case, "bpf")),
+            "{case}"
+        );
     }
-    assert!(!has_per_cpu_switches(&assert_uses(results(), "capabilities3", "bpf")));
+    assert!(!has_per_cpu_switches(&assert_uses(
+        results(),
+        "capabilities3",
+        "bpf"
+    )));
     assert!(complaint(results(), "capabilities3", "software_events").contains("CAP_SYS_ADMIN"));
 }
 
@@ -86,15 +106,30 @@ fn an_ordinary_user_at_each_paranoid_level() {
     for level in [3, 2, 1, 0, -1] {
         let case = format!("paranoid{level}");
         let report = assert_uses(results(), &case, "proc");
-        assert!(has_per_cpu_switches(&report) == (level <= 0) && report["total"]["cswch_per_s"].is_number());
-        assert_eq!(complaint(results(), &case, "software_events").contains(&format!("paranoid is {level}")), level > 0);
+        assert!(
+            has_per_cpu_switches(&report) == (level <= 0)
+                && report["total"]["cswch_per_s"].is_number()
+        );
+        assert_eq!(
+            complaint(results(), &case, "software_events")
+                .contains(&format!("paranoid is {level}")),
+            level > 0
+        );
         assert!(
             complaint(results(), &case, "bpf").contains("sudo")
                 && complaint(results(), &case, "pmu").contains("no PMU")
         );
-        assert!(results().text(&format!("{case}.notes")).contains("sudo adds"));
+        assert!(
+            results()
+                .text(&format!("{case}.notes"))
+                .contains("sudo adds")
+        );
     }
-    assert!(has_per_cpu_switches(&assert_uses(results(), "cured", "proc")));
+    assert!(has_per_cpu_switches(&assert_uses(
+        results(),
+        "cured",
+        "proc"
+    )));
 }
 
 #[test]
@@ -110,27 +145,48 @@ fn a_seccomp_filter_is_named_and_the_other_source_takes_over() {
 
 #[test]
 fn a_low_descriptor_limit_is_named() {
-    assert!(assert_uses(results(), "few-files", "proc")["probe"]["note"].as_str().unwrap().contains("ulimit -n"));
+    assert!(
+        assert_uses(results(), "few-files", "proc")["probe"]["note"]
+            .as_str()
+            .unwrap()
+            .contains("ulimit -n")
+    );
     assert!(results().text("no-files").contains("limit of 6 open files"));
 }
 
 #[test]
 fn hidepid_is_named() {
-    assert_eq!(assert_uses(results(), "hidepid", "proc")["inexact"]["processes"], "partial");
+    assert_eq!(
+        assert_uses(results(), "hidepid", "proc")["inexact"]["processes"],
+        "partial"
+    );
     assert!(
-        complaint(results(), "hidepid", "proc").contains("hidepid") && results().text("hidden-pid").contains("hidepid")
+        complaint(results(), "hidepid", "proc").contains("hidepid")
+            && results().text("hidden-pid").contains("hidepid")
     );
 }
 
 #[test]
 fn root_follows_no_planted_symlink() {
-    assert_eq!(results().text("refusals").lines().filter(|line| line.contains("is a symlink")).count(), 5);
+    assert_eq!(
+        results()
+            .text("refusals")
+            .lines()
+            .filter(|line| line.contains("is a symlink"))
+            .count(),
+        5
+    );
     assert_eq!(results().text("untouched"), "precious\n");
 }
 
 #[test]
 fn sudo_finds_the_profile_made_without_it() {
-    assert!(results().last("sudo.check")["profile"].as_str().unwrap().starts_with("/home/user/"));
+    assert!(
+        results().last("sudo.check")["profile"]
+            .as_str()
+            .unwrap()
+            .starts_with("/home/user/")
+    );
 }
 
 #[test]
@@ -138,16 +194,29 @@ fn under_lockdown_bpf_still_counts_and_isolated_cpus_are_not_interrupted() {
     let script = "try lockdown; workload spin 999 &
         watch isolated; await_text isolated --cycle; done_watching isolated
         watch cycled --cycle; await_text cycled sampled; done_watching cycled";
-    let results = Guest::x86("6.1", "lockdown=confidentiality isolcpus=1")
-        .run(&format!("{HELPERS}{TRY}mount -t tracefs none /sys/kernel/tracing\n{script}"));
+    let results = Guest::x86("6.1", "lockdown=confidentiality isolcpus=1").run(&format!(
+        "{HELPERS}{TRY}mount -t tracefs none /sys/kernel/tracing\n{script}"
+    ));
     assert_uses(&results, "lockdown", "bpf");
     assert!(complaint(&results, "lockdown", "perf").contains("lockdown"));
     let parked = results.last("isolated");
     assert!(
-        parked["probe"]["duty_pct"] == 0.0 && parked["probe"]["note"].as_str().unwrap().contains("--cycle"),
+        parked["probe"]["duty_pct"] == 0.0
+            && parked["probe"]["note"]
+                .as_str()
+                .unwrap()
+                .contains("--cycle"),
         "{parked}"
     );
     let cycled = results.reports("cycled");
-    assert!(cycled.iter().all(|report| report["probe"]["source"] == "bpf"));
-    assert!(cycled.iter().any(|report| report["inexact"]["syscalls_per_s"] == "sampled"));
+    assert!(
+        cycled
+            .iter()
+            .all(|report| report["probe"]["source"] == "bpf")
+    );
+    assert!(
+        cycled
+            .iter()
+            .any(|report| report["inexact"]["syscalls_per_s"] == "sampled")
+    );
 }

@@ -39,14 +39,27 @@ pub struct Results(pub tempfile::TempDir);
 /// Fetches and builds what guests of this architecture need, once.
 fn prepare(arch: &'static str) -> PathBuf {
     static READY: Mutex<Vec<&str>> = Mutex::new(Vec::new());
-    let (mut ready, folder) = (READY.lock().unwrap(), in_repository("target/guests").join(arch));
+    let (mut ready, folder) = (
+        READY.lock().unwrap(),
+        in_repository("target/guests").join(arch),
+    );
     if !ready.contains(&arch) {
         stdout_of(&mut Command::new(in_repository("tests/guests/fetch.sh")));
         stdout_of(Command::new(in_repository("assets/package/static.sh")).arg(arch));
         let compiler = format!("{arch}-linux-gnu-gcc");
-        compile(&compiler, "tests/support/workload.c", "-O2 -pthread -static", &folder.join("workload"));
+        compile(
+            &compiler,
+            "tests/support/workload.c",
+            "-O2 -pthread -static",
+            &folder.join("workload"),
+        );
         if arch == "x86_64" {
-            compile(&compiler, "tests/support/getppid32.S", "-m32 -nostdlib -static", &folder.join("getppid32"));
+            compile(
+                &compiler,
+                "tests/support/getppid32.S",
+                "-m32 -nostdlib -static",
+                &folder.join("getppid32"),
+            );
         }
         ready.push(arch);
     }
@@ -69,7 +82,13 @@ impl Guest {
 
     /// With instruction counting on, the kernel's real PMU driver runs, and IPC is exactly 0.5.
     pub fn arm64(boot_options: &str) -> Self {
-        Self { arch: "aarch64", cpu: "cortex-a72", cpus: 1, boot_options: boot_options.into(), ..Self::x86("6.1", "") }
+        Self {
+            arch: "aarch64",
+            cpu: "cortex-a72",
+            cpus: 1,
+            boot_options: boot_options.into(),
+            ..Self::x86("6.1", "")
+        }
     }
 
     /// Adds one of this host's programs, with the libraries that it needs.
@@ -82,25 +101,47 @@ impl Guest {
                 .filter(|word| word.starts_with('/'))
                 .map(|library| (library.into(), library.into())),
         );
-        self.files.push((path.trim().into(), format!("/host/{name}")));
+        self.files
+            .push((path.trim().into(), format!("/host/{name}")));
     }
 
     fn build_initramfs(&self, prepared: &Path, script: &str, folder: &Path) {
         let root = folder.join("root");
-        ["proc", "sys", "dev", "tmp", "out", "root", "etc", "home/user"]
+        [
+            "proc",
+            "sys",
+            "dev",
+            "tmp",
+            "out",
+            "root",
+            "etc",
+            "home/user",
+        ]
+        .iter()
+        .for_each(|name| fs::create_dir_all(root.join(name)).unwrap());
+        let programs = ["busybox", "workload", "getppid32"]
+            .map(|name| (prepared.join(name), format!("/bin/{name}")));
+        let kptitop = (
+            in_repository(&format!("target/dist/kptitop-{}", self.arch)),
+            "/bin/kptitop".into(),
+        );
+        for (from, to) in programs
             .iter()
-            .for_each(|name| fs::create_dir_all(root.join(name)).unwrap());
-        let programs = ["busybox", "workload", "getppid32"].map(|name| (prepared.join(name), format!("/bin/{name}")));
-        let kptitop = (in_repository(&format!("target/dist/kptitop-{}", self.arch)), "/bin/kptitop".into());
-        for (from, to) in programs.iter().filter(|(from, _)| from.exists()).chain([&kptitop]).chain(&self.files) {
+            .filter(|(from, _)| from.exists())
+            .chain([&kptitop])
+            .chain(&self.files)
+        {
             let to = root.join(&to[1..]);
             fs::create_dir_all(to.parent().unwrap()).unwrap();
             fs::copy(from, to).unwrap();
         }
         fs::write(root.join("init"), INIT).unwrap();
         fs::write(root.join("script"), script).unwrap();
-        fs::write(root.join("etc/passwd"), "root:x:0:0::/root:/bin/sh\nuser:x:1000:1000::/home/user:/bin/sh\n")
-            .unwrap();
+        fs::write(
+            root.join("etc/passwd"),
+            "root:x:0:0::/root:/bin/sh\nuser:x:1000:1000::/home/user:/bin/sh\n",
+        )
+        .unwrap();
         let pack = "chmod -R a+rX . && chmod +x init && find . | cpio --quiet -o -H newc -R 0:0 >../initramfs";
         stdout_of(Command::new("sh").args(["-c", pack]).current_dir(root));
     }
@@ -108,33 +149,59 @@ impl Guest {
     pub fn run(&self, script: &str) -> Results {
         // Two guests at once would disturb each other's timings.
         static EMULATOR: Mutex<()> = Mutex::new(());
-        let _only_guest = EMULATOR.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        let _only_guest = EMULATOR
+            .lock()
+            .unwrap_or_else(std::sync::PoisonError::into_inner);
         let (prepared, folder) = (prepare(self.arch), tempfile::tempdir().unwrap());
         self.build_initramfs(&prepared, script, folder.path());
-        let (machine, console) =
-            if self.arch == "aarch64" { ("-M virt -icount shift=1", "ttyAMA0") } else { ("-M pc", "ttyS0") };
+        let (machine, console) = if self.arch == "aarch64" {
+            ("-M virt -icount shift=1", "ttyAMA0")
+        } else {
+            ("-M pc", "ttyS0")
+        };
         // With a thread per CPU, QEMU 7.2 can hang a guest that patches its text, as attaching a probe does.
         let options = format!(
             "{machine} -accel tcg,thread=single -cpu {} -smp {} -m 1024 -nic none -display none -serial stdio -no-reboot",
             self.cpu, self.cpus
         );
         let mut qemu = Command::new("timeout");
-        qemu.args([self.time_limit_s.to_string(), format!("qemu-system-{}", self.arch)]).args(options.split(' '));
+        qemu.args([
+            self.time_limit_s.to_string(),
+            format!("qemu-system-{}", self.arch),
+        ])
+        .args(options.split(' '));
         qemu.arg("-kernel")
             .arg(prepared.join(format!("linux-{}", self.kernel)))
             .arg("-initrd")
             .arg(folder.path().join("initramfs"));
-        qemu.args(["-append", &format!("console={console} loglevel=1 panic=-1 {}", self.boot_options)])
-            .stdin(Stdio::null());
+        qemu.args([
+            "-append",
+            &format!(
+                "console={console} loglevel=1 panic=-1 {}",
+                self.boot_options
+            ),
+        ])
+        .stdin(Stdio::null());
         let output = qemu.output().unwrap();
         let console = text(&output.stdout).replace('\r', "");
-        let archive = console.split_once("BEGIN-OUT\n").and_then(|(_, rest)| rest.split_once("END-OUT"));
-        let (archive, _) =
-            archive.unwrap_or_else(|| panic!("the guest did not finish:\n{console}\n{}", text(&output.stderr)));
+        let archive = console
+            .split_once("BEGIN-OUT\n")
+            .and_then(|(_, rest)| rest.split_once("END-OUT"));
+        let (archive, _) = archive.unwrap_or_else(|| {
+            panic!(
+                "the guest did not finish:\n{console}\n{}",
+                text(&output.stderr)
+            )
+        });
         let results = Results(tempfile::tempdir().unwrap());
         fs::write(folder.path().join("out"), archive).unwrap();
         let unpack = "base64 -d \"$0\" | tar -xzm --no-same-owner --no-overwrite-dir";
-        stdout_of(Command::new("sh").args(["-c", unpack]).arg(folder.path().join("out")).current_dir(results.0.path()));
+        stdout_of(
+            Command::new("sh")
+                .args(["-c", unpack])
+                .arg(folder.path().join("out"))
+                .current_dir(results.0.path()),
+        );
         println!("{}", results.text("log"));
         results
     }

@@ -22,9 +22,16 @@ pub fn in_repository(path: &str) -> PathBuf {
 /// Whether a test can run. If not it says so, or fails where `KPTITOP_REQUIRE_{need}` is set.
 pub fn can_run(need: &str, is_met: bool, why_not: &str) -> bool {
     if !is_met {
-        assert!(std::env::var_os(format!("KPTITOP_REQUIRE_{need}")).is_none(), "{why_not}");
+        assert!(
+            std::env::var_os(format!("KPTITOP_REQUIRE_{need}")).is_none(),
+            "{why_not}"
+        );
         // Written directly, so that the test runner does not swallow it.
-        let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why_not}", std::thread::current().name().unwrap_or_default());
+        let _ = writeln!(
+            std::io::stderr(),
+            "SKIPPED {}: {why_not}",
+            std::thread::current().name().unwrap_or_default()
+        );
     }
     is_met
 }
@@ -32,22 +39,36 @@ pub fn can_run(need: &str, is_met: bool, why_not: &str) -> bool {
 /// The binary under test, with no profile of the person who runs the tests.
 pub fn kptitop(arguments: &str) -> Command {
     let mut command = Command::new(KPTITOP);
-    command.args(arguments.split_whitespace()).env("XDG_STATE_HOME", "/nonexistent").stdin(Stdio::null());
+    command
+        .args(arguments.split_whitespace())
+        .env("XDG_STATE_HOME", "/nonexistent")
+        .stdin(Stdio::null());
     command
 }
 
 pub fn source_works(name: &str) -> bool {
     static CHECK: OnceLock<Value> = OnceLock::new();
-    let check = CHECK.get_or_init(|| json_lines(&stdout_of(&mut kptitop("check --format json"))).remove(0));
+    let check =
+        CHECK.get_or_init(|| json_lines(&stdout_of(&mut kptitop("check --format json"))).remove(0));
     source(check, name)["works"] == true
 }
 
 pub fn has_bpf() -> bool {
-    can_run("ROOT", source_works("bpf"), "it needs the BPF source, so root")
+    can_run(
+        "ROOT",
+        source_works("bpf"),
+        "it needs the BPF source, so root",
+    )
 }
 
 pub fn compile(compiler: &str, source: &str, flags: &str, program: &Path) {
-    stdout_of(Command::new(compiler).arg(in_repository(source)).args(flags.split(' ')).arg("-o").arg(program));
+    stdout_of(
+        Command::new(compiler)
+            .arg(in_repository(source))
+            .args(flags.split(' '))
+            .arg("-o")
+            .arg(program),
+    );
 }
 
 pub fn workload_path() -> &'static Path {
@@ -67,8 +88,15 @@ pub fn workload(arguments: &str) -> Command {
 
 pub fn pinned(cpu: usize, command: &Command) -> Command {
     let mut pinned = Command::new("taskset");
-    pinned.args(["-c", &cpu.to_string()]).arg(command.get_program()).args(command.get_args());
-    pinned.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    pinned
+        .args(["-c", &cpu.to_string()])
+        .arg(command.get_program())
+        .args(command.get_args());
+    pinned.envs(
+        command
+            .get_envs()
+            .filter_map(|(name, value)| Some((name, value?))),
+    );
     pinned
 }
 
@@ -78,7 +106,13 @@ pub fn text(bytes: &[u8]) -> String {
 
 #[track_caller]
 pub fn stdout_of(command: &mut Command) -> String {
-    let Output { status, stdout, stderr } = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let Output {
+        status,
+        stdout,
+        stderr,
+    } = command
+        .output()
+        .unwrap_or_else(|error| panic!("{command:?}: {error}"));
     assert!(status.success(), "{command:?}: {status}\n{}", text(&stderr));
     text(&stdout)
 }
@@ -88,7 +122,12 @@ pub struct Running(pub Child);
 
 impl Running {
     pub fn start(command: &mut Command) -> Self {
-        Self(command.stdout(Stdio::piped()).spawn().unwrap_or_else(|error| panic!("{command:?}: {error}")))
+        Self(
+            command
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap_or_else(|error| panic!("{command:?}: {error}")),
+        )
     }
 
     pub fn pid(&self) -> u32 {
@@ -110,7 +149,12 @@ impl Running {
 
     pub fn finish(mut self) -> String {
         let mut bytes = Vec::new();
-        self.0.stdout.take().unwrap().read_to_end(&mut bytes).unwrap();
+        self.0
+            .stdout
+            .take()
+            .unwrap()
+            .read_to_end(&mut bytes)
+            .unwrap();
         self.0.wait().unwrap();
         text(&bytes)
     }
@@ -130,23 +174,34 @@ pub fn wait_for<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = found() {
             return value;
         }
-        assert!(start.elapsed() < Duration::from_secs(60), "gave up waiting for {what}");
+        assert!(
+            start.elapsed() < Duration::from_secs(60),
+            "gave up waiting for {what}"
+        );
         std::thread::sleep(Duration::from_millis(20));
     }
 }
 
 pub fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    std::net::TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .port()
 }
 
 #[track_caller]
 pub fn json_lines(text: &str) -> Vec<Value> {
-    text.lines().map(|line| serde_json::from_str(line).unwrap_or_else(|error| panic!("{error}: {line}"))).collect()
+    text.lines()
+        .map(|line| serde_json::from_str(line).unwrap_or_else(|error| panic!("{error}: {line}")))
+        .collect()
 }
 
 #[track_caller]
 pub fn number(value: &Value) -> f64 {
-    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+    value
+        .as_f64()
+        .unwrap_or_else(|| panic!("{value} is not a number"))
 }
 
 pub fn list(value: &Value) -> &[Value] {
@@ -154,13 +209,20 @@ pub fn list(value: &Value) -> &[Value] {
 }
 
 pub fn source<'a>(check: &'a Value, name: &str) -> &'a Value {
-    list(&check["sources"]).iter().find(|source| source["name"] == name).unwrap()
+    list(&check["sources"])
+        .iter()
+        .find(|source| source["name"] == name)
+        .unwrap()
 }
 
 /// A rate of the processes with this name, added up over the reports into a count.
 pub fn count_for(reports: &[Value], name: &str, rate: impl Fn(&Value) -> f64) -> f64 {
     let in_report = |report: &Value| {
-        list(&report["processes"]).iter().filter(|process| process["name"] == name).map(&rate).sum::<f64>()
+        list(&report["processes"])
+            .iter()
+            .filter(|process| process["name"] == name)
+            .map(&rate)
+            .sum::<f64>()
             * number(&report["interval_s"])
     };
     reports.iter().map(in_report).sum()
@@ -178,7 +240,10 @@ pub fn calls_of(reports: &[Value], name: &str, syscall: &str) -> f64 {
 }
 
 pub fn seconds_in(reports: &[Value]) -> f64 {
-    reports.iter().map(|report| number(&report["interval_s"])).sum()
+    reports
+        .iter()
+        .map(|report| number(&report["interval_s"]))
+        .sum()
 }
 
 #[track_caller]
@@ -198,7 +263,12 @@ pub fn median(values: &[f64]) -> f64 {
 /// A `Name: 123 kB` field of a process's status file.
 pub fn status_field(pid: u32, name: &str) -> Option<f64> {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    status
-        .lines()
-        .find_map(|line| line.strip_prefix(name)?.trim_start_matches(':').split_whitespace().next()?.parse().ok())
+    status.lines().find_map(|line| {
+        line.strip_prefix(name)?
+            .trim_start_matches(':')
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
+    })
 }

@@ -48,11 +48,24 @@ fn broken(what: impl std::fmt::Display) -> Problem {
     Problem::incurable(format!("the built-in probe is broken: {what}"))
 }
 
-fn create<K: Pod, V: Pod>(object: &Object, name: &str, capacity: Option<u32>) -> Result<Map<K, V>, Problem> {
-    let fits =
-        |map: &&aya_obj::Map| (map.key_size() as usize, map.value_size() as usize) == (size_of::<K>(), size_of::<V>());
-    let declared = object.maps.get(name).filter(fits).ok_or_else(|| broken(name))?;
-    Map::create(declared.map_type(), capacity.unwrap_or(declared.max_entries())).map_err(refused)
+fn create<K: Pod, V: Pod>(
+    object: &Object,
+    name: &str,
+    capacity: Option<u32>,
+) -> Result<Map<K, V>, Problem> {
+    let fits = |map: &&aya_obj::Map| {
+        (map.key_size() as usize, map.value_size() as usize) == (size_of::<K>(), size_of::<V>())
+    };
+    let declared = object
+        .maps
+        .get(name)
+        .filter(fits)
+        .ok_or_else(|| broken(name))?;
+    Map::create(
+        declared.map_type(),
+        capacity.unwrap_or(declared.max_entries()),
+    )
+    .map_err(refused)
 }
 
 /// `translate_pids` asks the probe for each process's pid in kptitop's namespace.
@@ -64,9 +77,17 @@ pub fn load(possible_cpus: &[u32], translate_pids: bool) -> Result<(Maps, Progra
     let mut object = Object::parse(bytes).map_err(broken)?;
     let maps = Maps {
         cpu_states: create(&object, "cpu_states", None)?,
-        entries: create(&object, "entries", Some(entry_capacity(possible_cpus.len())))?,
+        entries: create(
+            &object,
+            "entries",
+            Some(entry_capacity(possible_cpus.len())),
+        )?,
         banks: create(&object, "banks", None)?,
-        fault_counters: create(&object, "fault_counters", Some(possible_cpus.last().map_or(1, |last| last + 1)))?,
+        fault_counters: create(
+            &object,
+            "fault_counters",
+            Some(possible_cpus.last().map_or(1, |last| last + 1)),
+        )?,
         controls: create(&object, "controls", None)?,
     };
     let generations: Map<u32, Generations> = create(&object, "generations", None)?;
@@ -81,8 +102,12 @@ pub fn load(possible_cpus: &[u32], translate_pids: bool) -> Result<(Maps, Progra
         ("parents", parents.raw_fd()),
     ];
     let declared = std::mem::take(&mut object.maps);
-    let relocations = descriptors.iter().filter_map(|&(name, fd)| Some((name, fd, declared.get(name)?)));
-    object.relocate_maps(relocations, &HashSet::new()).map_err(broken)?;
+    let relocations = descriptors
+        .iter()
+        .filter_map(|&(name, fd)| Some((name, fd, declared.get(name)?)));
+    object
+        .relocate_maps(relocations, &HashSet::new())
+        .map_err(broken)?;
 
     let program = |name: &str| load_program(&object, name, translate_pids);
     let programs = Programs {
@@ -100,11 +125,23 @@ pub fn load(possible_cpus: &[u32], translate_pids: bool) -> Result<(Maps, Progra
 /// kernel memory, which only names a 32-bit process's syscalls.
 fn load_program(object: &Object, name: &str, translate_pids: bool) -> Result<OwnedFd, Problem> {
     let program = object.programs.get(name).ok_or_else(|| broken(name))?;
-    let function = object.functions.get(&(program.section_index, program.address)).ok_or_else(|| broken(name))?;
-    let attempts: [&[i32]; 4] = [&[], &[READ_KERNEL], &[NAMESPACE_PID], &[NAMESPACE_PID, READ_KERNEL]];
+    let function = object
+        .functions
+        .get(&(program.section_index, program.address))
+        .ok_or_else(|| broken(name))?;
+    let attempts: [&[i32]; 4] = [
+        &[],
+        &[READ_KERNEL],
+        &[NAMESPACE_PID],
+        &[NAMESPACE_PID, READ_KERNEL],
+    ];
     let mut problem = broken(name);
     for missing in &attempts[if translate_pids { 0 } else { 2 }..] {
-        let instructions: Vec<bpf_insn> = function.instructions.iter().map(|i| without_helpers(*i, missing)).collect();
+        let instructions: Vec<bpf_insn> = function
+            .instructions
+            .iter()
+            .map(|i| without_helpers(*i, missing))
+            .collect();
         match load_raw_tracepoint(
             &format!("kptitop_{}", name.trim_start_matches("on_")),
             &instructions,
@@ -130,10 +167,16 @@ fn without_helpers(mut instruction: bpf_insn, helpers: &[i32]) -> bpf_insn {
 /// The verifier answers "Permission denied" too, but only it leaves a log.
 fn explain(failure: LoadError) -> Problem {
     let is_summary = |line: &&str| line.starts_with("processed ") || line.trim().is_empty();
-    match failure.verifier_log.lines().rev().find(|line| !is_summary(line)) {
-        Some(complaint) => {
-            Problem::new(format!("this kernel's BPF verifier rejects the probe ({complaint})"), "use --source perf")
-        }
+    match failure
+        .verifier_log
+        .lines()
+        .rev()
+        .find(|line| !is_summary(line))
+    {
+        Some(complaint) => Problem::new(
+            format!("this kernel's BPF verifier rejects the probe ({complaint})"),
+            "use --source perf",
+        ),
         None => refused(failure.error),
     }
 }
@@ -147,7 +190,10 @@ mod tests {
     #[test]
     fn a_verifiers_refusal_is_not_taken_for_a_lack_of_privilege() {
         let verifier_log = "0: (bf) r6 = r1\nR1 invalid mem access\nprocessed 9 insns\n".into();
-        let problem = explain(LoadError { error: io::Error::from_raw_os_error(libc::EACCES), verifier_log });
+        let problem = explain(LoadError {
+            error: io::Error::from_raw_os_error(libc::EACCES),
+            verifier_log,
+        });
         assert_eq!(
             problem.to_string(),
             "this kernel's BPF verifier rejects the probe (R1 invalid mem access); use --source perf"
@@ -157,16 +203,26 @@ mod tests {
     #[test]
     fn the_maps_stay_under_64_mb_at_512_cpus() {
         let Ok((maps, _)) = load(&Vec::from_iter(0..512), false) else {
-            assert!(std::env::var_os("KPTITOP_REQUIRE_ROOT").is_none(), "the probe does not load");
-            return drop(writeln!(io::stderr(), "SKIPPED the_maps_stay_under_64_mb_at_512_cpus: it needs root"));
+            assert!(
+                std::env::var_os("KPTITOP_REQUIRE_ROOT").is_none(),
+                "the probe does not load"
+            );
+            return drop(writeln!(
+                io::stderr(),
+                "SKIPPED the_maps_stay_under_64_mb_at_512_cpus: it needs root"
+            ));
         };
         let locked_bytes = |fd| {
             let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).unwrap();
-            info.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse::<usize>().ok()).unwrap()
+            info.lines()
+                .find_map(|line| line.strip_prefix("memlock:")?.trim().parse::<usize>().ok())
+                .unwrap()
         };
         // The per-CPU maps follow this machine's CPUs, and the rest come to under a megabyte.
         let per_cpu_bytes = 512 * (2 * size_of::<Bank>() + size_of::<CpuState>());
-        let bytes = locked_bytes(maps.entries.raw_fd()) + locked_bytes(maps.fault_counters.raw_fd()) + per_cpu_bytes;
+        let bytes = locked_bytes(maps.entries.raw_fd())
+            + locked_bytes(maps.fault_counters.raw_fd())
+            + per_cpu_bytes;
         println!("{:.1} MB", bytes as f64 / 1e6);
         assert!((20_000_000..63_000_000).contains(&bytes));
     }

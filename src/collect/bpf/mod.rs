@@ -20,10 +20,21 @@ use layout::{Control, CpuState, Entry, Key};
 use load::{Maps, Programs, refused};
 
 /// Where the saved registers tell a 32-bit task: the code segment on x86-64, PSTATE on arm64.
-const COMPAT_TEST: (u64, u64, u64) =
-    if cfg!(target_arch = "aarch64") { (264, 0x10, 0x10) } else { (136, 0xffff, 0x23) };
-pub const NATIVE_ABI: Abi = if cfg!(target_arch = "aarch64") { Abi::Aarch64 } else { Abi::X86_64 };
-const COMPAT_ABI: Abi = if cfg!(target_arch = "aarch64") { Abi::Arm } else { Abi::X86 };
+const COMPAT_TEST: (u64, u64, u64) = if cfg!(target_arch = "aarch64") {
+    (264, 0x10, 0x10)
+} else {
+    (136, 0xffff, 0x23)
+};
+pub const NATIVE_ABI: Abi = if cfg!(target_arch = "aarch64") {
+    Abi::Aarch64
+} else {
+    Abi::X86_64
+};
+const COMPAT_ABI: Abi = if cfg!(target_arch = "aarch64") {
+    Abi::Arm
+} else {
+    Abi::X86
+};
 
 pub struct BpfTap {
     maps: Maps,
@@ -42,8 +53,8 @@ pub struct BpfTap {
 
 impl BpfTap {
     pub fn open(view: PidView, fault_counters: &[(u32, RawFd)]) -> Result<Self, Problem> {
-        let cpus =
-            possible_cpus().map_err(|error| Problem::new(format!("can't list the CPUs: {error}"), "mount /sys"))?;
+        let cpus = possible_cpus()
+            .map_err(|error| Problem::new(format!("can't list the CPUs: {error}"), "mount /sys"))?;
         let (maps, programs) = load::load(&cpus, view.namespace.is_some())?;
         let (namespace_device, namespace_inode) = view.namespace.unwrap_or_default();
         let (compat_offset, compat_mask, compat_value) = COMPAT_TEST;
@@ -61,7 +72,8 @@ impl BpfTap {
         for (cpu, fd) in fault_counters {
             maps.fault_counters.set(cpu, fd).map_err(refused)?;
         }
-        let attach = |tracepoint, program| attach_raw_tracepoint(tracepoint, program).map_err(refused);
+        let attach =
+            |tracepoint, program| attach_raw_tracepoint(tracepoint, program).map_err(refused);
         Ok(Self {
             switch_link: Some(attach(c"sched_switch", &programs.on_switch)?),
             _standing_links: [
@@ -105,29 +117,52 @@ impl BpfTap {
         // Whatever a failed read leaves in the map is taken by the next.
         let _ = self.maps.entries.drain(|key, entry| {
             let has_ended = (key.marks & layout::ODD_ROUND != 0) == (ended & 1 == 1);
-            if has_ended { &mut entries } else { &mut self.taken_early }.push((*key, *entry));
+            if has_ended {
+                &mut entries
+            } else {
+                &mut self.taken_early
+            }
+            .push((*key, *entry));
         });
         // Read last, so that a call that was being counted as the round ended is in.
         let banks = self.maps.banks.get(&(ended & 1)).unwrap_or_default();
-        let slots = banks.iter().flat_map(|bank| &bank.0).filter(|slot| slot.round == ended);
+        let slots = banks
+            .iter()
+            .flat_map(|bank| &bank.0)
+            .filter(|slot| slot.round == ended);
         entries.extend(slots.map(|slot| (slot.key, slot.entry)));
         entries
     }
 
     fn cpu_states(&self) -> Vec<CpuState> {
-        self.maps.cpu_states.get(&0).unwrap_or_else(|_| self.drained.clone())
+        self.maps
+            .cpu_states
+            .get(&0)
+            .unwrap_or_else(|_| self.drained.clone())
     }
 
     fn enter(&self, tally: &mut Tally, key: &Key, entry: &Entry) {
-        tally.local_pid = tally.local_pid.or((entry.local_pid != 0).then_some(entry.local_pid));
+        tally.local_pid = tally
+            .local_pid
+            .or((entry.local_pid != 0).then_some(entry.local_pid));
         tally.execed |= entry.flags & layout::EXECED != 0;
         tally.exited |= entry.flags & layout::EXITED != 0;
         if entry.flags & layout::NEWBORN != 0 {
             tally.parent = Some(entry.parent);
         }
         if key.marks & layout::SLICE == 0 {
-            let abi = if entry.flags & layout::COMPAT != 0 { COMPAT_ABI } else { NATIVE_ABI };
-            let count = SyscallCount { id: SyscallId { abi, number: key.number }, calls: entry.count };
+            let abi = if entry.flags & layout::COMPAT != 0 {
+                COMPAT_ABI
+            } else {
+                NATIVE_ABI
+            };
+            let count = SyscallCount {
+                id: SyscallId {
+                    abi,
+                    number: key.number,
+                },
+                calls: entry.count,
+            };
             return tally.on_cpu(key.cpu.into()).syscalls.push(count);
         }
         tally.watched_ns += entry.watched_ns.min(entry.cpu_ns);
@@ -145,17 +180,35 @@ impl BpfTap {
 
     /// Enters the entries of one pid between two of its execs or exits.
     fn enter_generation(&self, ledger: &mut Ledger, entries: &[(Key, Entry)]) {
-        let Some((key, named)) = entries.iter().max_by_key(|(_, entry)| entry.named_ns) else { return };
-        let name = text_from_bytes(named.name.split(|byte| *byte == 0).next().unwrap_or_default());
-        let is_newborn = entries.iter().any(|(_, entry)| entry.flags & layout::NEWBORN != 0);
+        let Some((key, named)) = entries.iter().max_by_key(|(_, entry)| entry.named_ns) else {
+            return;
+        };
+        let name = text_from_bytes(
+            named
+                .name
+                .split(|byte| *byte == 0)
+                .next()
+                .unwrap_or_default(),
+        );
+        let is_newborn = entries
+            .iter()
+            .any(|(_, entry)| entry.flags & layout::NEWBORN != 0);
         // A process runs on a little after its exit hook; that is still the same process.
-        let is_renamed = |tally: &Tally| named.named_ns > tally.named_ns && tally.name.as_ref() != Some(&name);
-        let tally = ledger.process_unless(key.pid, |tally| tally.exited && (is_newborn || is_renamed(tally)));
+        let is_renamed =
+            |tally: &Tally| named.named_ns > tally.named_ns && tally.name.as_ref() != Some(&name);
+        let tally = ledger.process_unless(key.pid, |tally| {
+            tally.exited && (is_newborn || is_renamed(tally))
+        });
         if tally.name.is_none() || named.named_ns > tally.named_ns {
             (tally.name, tally.named_ns) = (Some(name), named.named_ns);
         }
-        entries.iter().for_each(|(key, entry)| self.enter(tally, key, entry));
-        tally.shares.iter_mut().for_each(|share| keep_most_frequent(&mut share.syscalls));
+        entries
+            .iter()
+            .for_each(|(key, entry)| self.enter(tally, key, entry));
+        tally
+            .shares
+            .iter_mut()
+            .for_each(|share| keep_most_frequent(&mut share.syscalls));
     }
 }
 
@@ -166,7 +219,9 @@ fn keep_most_frequent(counts: &mut Vec<SyscallCount>) {
     combine_calls(counts);
     if counts.len() > MOST_SYSCALLS {
         counts.sort_by_key(|count| std::cmp::Reverse(count.calls));
-        counts[MOST_SYSCALLS..].iter_mut().for_each(|count| count.id = SyscallId::UNKNOWN);
+        counts[MOST_SYSCALLS..]
+            .iter_mut()
+            .for_each(|count| count.id = SyscallId::UNKNOWN);
         combine_calls(counts);
         counts.shrink_to_fit();
     }
@@ -174,7 +229,8 @@ fn keep_most_frequent(counts: &mut Vec<SyscallCount>) {
 
 impl Tap for BpfTap {
     fn attach(&mut self) -> Result<(), Problem> {
-        self.syscall_link = Some(attach_raw_tracepoint(c"sys_enter", &self.programs.on_syscall).map_err(refused)?);
+        self.syscall_link =
+            Some(attach_raw_tracepoint(c"sys_enter", &self.programs.on_syscall).map_err(refused)?);
         self.run_window_clock(true);
         Ok(())
     }
@@ -186,22 +242,35 @@ impl Tap for BpfTap {
 
     fn activity(&mut self, ledger: &mut Ledger) -> Vec<Activity> {
         let states = self.cpu_states();
-        let inserts: u64 =
-            states.iter().zip(&self.drained).map(|(now, then)| now.inserts.wrapping_sub(then.inserts)).sum();
+        let inserts: u64 = states
+            .iter()
+            .zip(&self.drained)
+            .map(|(now, then)| now.inserts.wrapping_sub(then.inserts))
+            .sum();
         if inserts > u64::from(load::entry_capacity(self.cpus.len()) / 4) {
             self.drain(ledger);
         }
-        states.iter().map(|state| Activity { calls: state.calls, hook_work: state.hook_work }).collect()
+        states
+            .iter()
+            .map(|state| Activity {
+                calls: state.calls,
+                hook_work: state.hook_work,
+            })
+            .collect()
     }
 
     fn drain(&mut self, ledger: &mut Ledger) {
         let states = self.cpu_states();
         let mut entries = self.take_entries();
         entries.sort_unstable_by_key(|(key, _)| (key.pid, key.generation));
-        let mut generations: Vec<_> =
-            entries.chunk_by(|(a, _), (b, _)| (a.pid, a.generation) == (b.pid, b.generation)).collect();
-        generations.sort_by_cached_key(|entries| entries.iter().map(|(_, entry)| entry.created_ns).min());
-        generations.into_iter().for_each(|entries| self.enter_generation(ledger, entries));
+        let mut generations: Vec<_> = entries
+            .chunk_by(|(a, _), (b, _)| (a.pid, a.generation) == (b.pid, b.generation))
+            .collect();
+        generations
+            .sort_by_cached_key(|entries| entries.iter().map(|(_, entry)| entry.created_ns).min());
+        generations
+            .into_iter()
+            .for_each(|entries| self.enter_generation(ledger, entries));
         for ((now, then), &cpu) in states.iter().zip(&self.drained).zip(&self.cpus) {
             let calls = now.dropped_calls.wrapping_sub(then.dropped_calls);
             ledger.dropped += calls + now.dropped_slices.wrapping_sub(then.dropped_slices);
@@ -210,14 +279,19 @@ impl Tap for BpfTap {
                     .process(Ledger::UNATTRIBUTED)
                     .on_cpu(cpu)
                     .syscalls
-                    .push(SyscallCount { id: SyscallId::UNKNOWN, calls });
+                    .push(SyscallCount {
+                        id: SyscallId::UNKNOWN,
+                        calls,
+                    });
             }
         }
         self.drained = states;
     }
 
     fn follow_cpus(&mut self, _: &[u32], fault_counters: &[(u32, RawFd)], _: &mut Ledger) {
-        fault_counters.iter().for_each(|(cpu, fd)| drop(self.maps.fault_counters.set(cpu, fd)));
+        fault_counters
+            .iter()
+            .for_each(|(cpu, fd)| drop(self.maps.fault_counters.set(cpu, fd)));
     }
 
     fn has_hooks(&self) -> bool {
@@ -230,10 +304,16 @@ impl Tap for BpfTap {
 
     fn hook_switches(&mut self, when: SwitchHook) {
         let only_in_windows = u64::from(when != SwitchHook::Always);
-        if std::mem::replace(&mut self.control.switches_only_in_windows, only_in_windows) != only_in_windows {
+        if std::mem::replace(&mut self.control.switches_only_in_windows, only_in_windows)
+            != only_in_windows
+        {
             self.publish_control();
         }
         let attach = || attach_raw_tracepoint(c"sched_switch", &self.programs.on_switch).ok();
-        self.switch_link = if when == SwitchHook::Off { None } else { self.switch_link.take().or_else(attach) };
+        self.switch_link = if when == SwitchHook::Off {
+            None
+        } else {
+            self.switch_link.take().or_else(attach)
+        };
     }
 }

@@ -23,13 +23,17 @@ fn hex(text: &str) -> Option<u64> {
 pub fn lookup(vendor: &str, id: Option<(u32, u32)>, pmu: &str) -> Option<Codes> {
     TABLE.lines().find_map(|line| {
         let fields: Vec<&str> = line.split(' ').collect();
-        let [row_vendor, family, models, row_pmu, codes @ ..] = &fields[..] else { return None };
+        let [row_vendor, family, models, row_pmu, codes @ ..] = &fields[..] else {
+            return None;
+        };
         let holds = |range: &str, model: u32| {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             (hex(first)..=hex(last)).contains(&Some(model.into()))
         };
         let matches = match id {
-            Some((wanted, model)) => hex(family) == Some(wanted.into()) && models.split(',').any(|r| holds(r, model)),
+            Some((wanted, model)) => {
+                hex(family) == Some(wanted.into()) && models.split(',').any(|r| holds(r, model))
+            }
             None => *family == "*",
         };
         let code = |at: usize| hex(codes.get(at)?);

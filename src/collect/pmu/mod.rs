@@ -27,7 +27,11 @@ pub struct Pmu<K: Kernel = Linux> {
 impl<K: Kernel> Pmu<K> {
     pub fn open(kernel: K, root: &Root, host: &Host, cpus: &[u32]) -> Self {
         let plan = plan::plan(root, host, cpus);
-        let mut pmu = Self { kernel, groups: Vec::new(), gaps: plan.gaps };
+        let mut pmu = Self {
+            kernel,
+            groups: Vec::new(),
+            gaps: plan.gaps,
+        };
         for planned in plan.groups {
             let error = match GroupReader::open(&pmu.kernel, planned.cpu, &planned.events) {
                 Ok(reader) => {
@@ -36,7 +40,9 @@ impl<K: Kernel> Pmu<K> {
                 }
                 Err(error) => error,
             };
-            if let Some(libc::ENOENT | libc::EOPNOTSUPP | libc::EINVAL | libc::ENODEV) = error.raw_os_error() {
+            if let Some(libc::ENOENT | libc::EOPNOTSUPP | libc::EINVAL | libc::ENODEV) =
+                error.raw_os_error()
+            {
                 pmu.gaps.insert(
                     planned.group.gap(),
                     Problem::incurable("the kernel or the hypervisor does not offer the event"),
@@ -56,7 +62,9 @@ impl<K: Kernel> Pmu<K> {
 
     pub fn fill(&mut self, cpus: &mut [CpuSample]) {
         for (planned, reader) in &mut self.groups {
-            let Ok(at) = cpus.binary_search_by_key(&planned.cpu, |cpu| cpu.cpu) else { continue };
+            let Ok(at) = cpus.binary_search_by_key(&planned.cpu, |cpu| cpu.cpu) else {
+                continue;
+            };
             match reader.advance() {
                 Some(counts) => cpus[at].counters.push(Reading {
                     group: planned.group,
@@ -66,7 +74,9 @@ impl<K: Kernel> Pmu<K> {
                     running_ns: counts.running_ns,
                 }),
                 None => {
-                    if let Ok(reopened) = GroupReader::open(&self.kernel, planned.cpu, &planned.events) {
+                    if let Ok(reopened) =
+                        GroupReader::open(&self.kernel, planned.cpu, &planned.events)
+                    {
                         *reader = reopened;
                     }
                 }

@@ -38,28 +38,53 @@ struct Device {
 impl Device {
     fn read(root: &Root, name: &str, cpus_file: &str) -> Option<Self> {
         let kind = root.line(&format!("{DEVICES}/{name}/type"))?.parse().ok()?;
-        let cpus = root.line(&format!("{DEVICES}/{name}/{cpus_file}")).and_then(|list| parse::cpu_list(&list).ok());
-        Some(Self { name: name.into(), kind, cpus })
+        let cpus = root
+            .line(&format!("{DEVICES}/{name}/{cpus_file}"))
+            .and_then(|list| parse::cpu_list(&list).ok());
+        Some(Self {
+            name: name.into(),
+            kind,
+            cpus,
+        })
     }
 
     fn raw(&self, config: Option<u64>) -> Option<Event> {
-        Some(Event { kind: self.kind, config: config? })
+        Some(Event {
+            kind: self.kind,
+            config: config?,
+        })
     }
 
     /// On a hybrid CPU a generic event names its PMU in the top half of its code.
     fn generic(&self, id: u64) -> Option<Event> {
-        Some(Event { kind: HARDWARE, config: id | if self.name == "cpu" { 0 } else { u64::from(self.kind) << 32 } })
+        Some(Event {
+            kind: HARDWARE,
+            config: id
+                | if self.name == "cpu" {
+                    0
+                } else {
+                    u64::from(self.kind) << 32
+                },
+        })
     }
 }
 
 pub fn plan(root: &Root, host: &Host, cpus: &[u32]) -> Plan {
     let is_core_pmu = |device: &Device| device.name == "cpu" || device.cpus.is_some();
-    let devices =
-        root.list(DEVICES).into_iter().filter_map(|name| Device::read(root, &name, "cpus")).filter(is_core_pmu);
+    let devices = root
+        .list(DEVICES)
+        .into_iter()
+        .filter_map(|name| Device::read(root, &name, "cpus"))
+        .filter(is_core_pmu);
     let mut plan = Plan::default();
     let mut model_is_known = true;
     for device in devices {
-        for &cpu in cpus.iter().filter(|cpu| device.cpus.as_ref().is_none_or(|served| served.contains(cpu))) {
+        for &cpu in cpus.iter().filter(|cpu| {
+            device
+                .cpus
+                .as_ref()
+                .is_none_or(|served| served.contains(cpu))
+        }) {
             let codes = codes_for(root, host, &device, cpu);
             model_is_known &= codes.is_some();
             plan.add_cpu(host, &device, cpu, codes);
@@ -67,22 +92,33 @@ pub fn plan(root: &Root, host: &Host, cpus: &[u32]) -> Plan {
     }
     if plan.groups.is_empty() {
         let problem = match host.virtualized {
-            Some(true) => {
-                Problem::new("this virtual machine has no PMU", "turn on the hypervisor's virtual PMU, or use metal")
-            }
+            Some(true) => Problem::new(
+                "this virtual machine has no PMU",
+                "turn on the hypervisor's virtual PMU, or use metal",
+            ),
             _ => Problem::incurable("the kernel found no PMU on this CPU"),
         };
         plan.gaps = ALL_GAPS.map(|gap| (gap, problem.clone())).into();
         return plan;
     }
     plan.add_amd_l3(root, host);
-    for gap in ALL_GAPS.into_iter().filter(|gap| !plan.groups.iter().any(|planned| planned.group.gap() == *gap)) {
+    for gap in ALL_GAPS.into_iter().filter(|gap| {
+        !plan
+            .groups
+            .iter()
+            .any(|planned| planned.group.gap() == *gap)
+    }) {
         let problem = match (model_is_known, gap) {
-            (false, _) => Problem::incurable("kptitop has no event codes for this CPU model, and will not guess"),
-            (_, Gap::Llc) if is_amd(host) => {
-                Problem::new("AMD counts L3 in the amd_l3 PMU, which is absent", "on metal, run: modprobe amd_uncore")
+            (false, _) => Problem::incurable(
+                "kptitop has no event codes for this CPU model, and will not guess",
+            ),
+            (_, Gap::Llc) if is_amd(host) => Problem::new(
+                "AMD counts L3 in the amd_l3 PMU, which is absent",
+                "on metal, run: modprobe amd_uncore",
+            ),
+            (_, Gap::WalkCycles) => {
+                Problem::incurable("this CPU has no event for the cycles spent on TLB walks")
             }
-            (_, Gap::WalkCycles) => Problem::incurable("this CPU has no event for the cycles spent on TLB walks"),
             _ => Problem::incurable("this CPU has no such event"),
         };
         plan.gaps.insert(gap, problem);
@@ -100,28 +136,45 @@ fn is_intel(host: &Host) -> bool {
 
 fn codes_for(root: &Root, host: &Host, device: &Device, cpu: u32) -> Option<Codes> {
     if host.arch != Arch::Aarch64 {
-        let vendor = is_intel(host).then_some("intel").or(is_amd(host).then_some("amd"))?;
-        return events::lookup(vendor, Some(host.cpu.x86.map(|id| (id.family, id.model))?), &device.name);
+        let vendor = is_intel(host)
+            .then_some("intel")
+            .or(is_amd(host).then_some("amd"))?;
+        return events::lookup(
+            vendor,
+            Some(host.cpu.x86.map(|id| (id.family, id.model))?),
+            &device.name,
+        );
     }
-    let core = host.cpu.arm_cores.get(&cpu).map(|core| (core.implementer, core.part));
-    core.and_then(|id| events::lookup("arm", Some(id), "arm")).or_else(|| {
-        let listed = root.list(&format!("{DEVICES}/{}/events", device.name));
-        let if_listed = |name: &str, code: Option<u64>| code.filter(|_| listed.iter().any(|event| event == name));
-        let common = events::lookup("arm", None, "arm")?;
-        Some(Codes {
-            dtlb_load_walks: if_listed("dtlb_walk", common.dtlb_load_walks),
-            itlb_walks: if_listed("itlb_walk", common.itlb_walks),
-            llc_references: if_listed("ll_cache_rd", common.llc_references),
-            llc_misses: if_listed("ll_cache_miss_rd", common.llc_misses),
-            ..common
+    let core = host
+        .cpu
+        .arm_cores
+        .get(&cpu)
+        .map(|core| (core.implementer, core.part));
+    core.and_then(|id| events::lookup("arm", Some(id), "arm"))
+        .or_else(|| {
+            let listed = root.list(&format!("{DEVICES}/{}/events", device.name));
+            let if_listed = |name: &str, code: Option<u64>| {
+                code.filter(|_| listed.iter().any(|event| event == name))
+            };
+            let common = events::lookup("arm", None, "arm")?;
+            Some(Codes {
+                dtlb_load_walks: if_listed("dtlb_walk", common.dtlb_load_walks),
+                itlb_walks: if_listed("itlb_walk", common.itlb_walks),
+                llc_references: if_listed("ll_cache_rd", common.llc_references),
+                llc_misses: if_listed("ll_cache_miss_rd", common.llc_misses),
+                ..common
+            })
         })
-    })
 }
 
 impl Plan {
     fn add(&mut self, cpu: u32, group: Group, needed: [Option<Event>; 2], optional: Option<Event>) {
         if let [Some(leader), Some(member)] = needed {
-            self.groups.push(Planned { cpu, group, events: [leader, member].into_iter().chain(optional).collect() });
+            self.groups.push(Planned {
+                cpu,
+                group,
+                events: [leader, member].into_iter().chain(optional).collect(),
+            });
         }
     }
 
@@ -129,21 +182,54 @@ impl Plan {
         const ARM_CYCLES: u64 = 0x11;
         const ARM_INSTRUCTIONS: u64 = 0x08;
         let (cycles, instructions) = match host.arch {
-            Arch::Aarch64 => (device.raw(Some(ARM_CYCLES)), device.raw(Some(ARM_INSTRUCTIONS))),
+            Arch::Aarch64 => (
+                device.raw(Some(ARM_CYCLES)),
+                device.raw(Some(ARM_INSTRUCTIONS)),
+            ),
             _ => (device.generic(0), device.generic(1)),
         };
         let codes = known.unwrap_or_default();
         let raw = |code| device.raw(code);
         self.add(cpu, Group::Ipc, [cycles, instructions], None);
-        self.add(cpu, Group::DtlbWalks, [instructions, raw(codes.dtlb_load_walks)], raw(codes.dtlb_store_walks));
-        self.add(cpu, Group::ItlbWalks, [instructions, raw(codes.itlb_walks)], None);
-        self.add(cpu, Group::DtlbCycles, [cycles, raw(codes.dtlb_load_cycles)], raw(codes.dtlb_store_cycles));
-        self.add(cpu, Group::ItlbCycles, [cycles, raw(codes.itlb_cycles)], None);
+        self.add(
+            cpu,
+            Group::DtlbWalks,
+            [instructions, raw(codes.dtlb_load_walks)],
+            raw(codes.dtlb_store_walks),
+        );
+        self.add(
+            cpu,
+            Group::ItlbWalks,
+            [instructions, raw(codes.itlb_walks)],
+            None,
+        );
+        self.add(
+            cpu,
+            Group::DtlbCycles,
+            [cycles, raw(codes.dtlb_load_cycles)],
+            raw(codes.dtlb_store_cycles),
+        );
+        self.add(
+            cpu,
+            Group::ItlbCycles,
+            [cycles, raw(codes.itlb_cycles)],
+            None,
+        );
         // The generic cache events count the last level on Intel alone: L2 on AMD, L1 on Arm.
         match known {
-            None if is_intel(host) => self.add(cpu, Group::Llc, [device.generic(2), device.generic(3)], None),
+            None if is_intel(host) => self.add(
+                cpu,
+                Group::Llc,
+                [device.generic(2), device.generic(3)],
+                None,
+            ),
             _ if is_amd(host) => {}
-            _ => self.add(cpu, Group::Llc, [raw(codes.llc_references), raw(codes.llc_misses)], None),
+            _ => self.add(
+                cpu,
+                Group::Llc,
+                [raw(codes.llc_references), raw(codes.llc_misses)],
+                None,
+            ),
         }
     }
 
@@ -153,9 +239,19 @@ impl Plan {
             .x86
             .filter(|_| is_amd(host))
             .and_then(|id| events::lookup("amd", Some((id.family, id.model)), "cpu"));
-        let (Some(codes), Some(device)) = (codes, Device::read(root, "amd_l3", "cpumask")) else { return };
+        let (Some(codes), Some(device)) = (codes, Device::read(root, "amd_l3", "cpumask")) else {
+            return;
+        };
         for &cpu in device.cpus.iter().flatten() {
-            self.add(cpu, Group::SharedLlc, [device.raw(codes.llc_references), device.raw(codes.llc_misses)], None);
+            self.add(
+                cpu,
+                Group::SharedLlc,
+                [
+                    device.raw(codes.llc_references),
+                    device.raw(codes.llc_misses),
+                ],
+                None,
+            );
         }
     }
 }

@@ -19,7 +19,8 @@ pub struct Extras {
 
 impl Extras {
     pub fn fill(&mut self, processes: &mut [ProcessSample]) {
-        let is_local = |process: &&mut ProcessSample| !process.who.pid_is_hosts && !process.who.kernel_thread;
+        let is_local =
+            |process: &&mut ProcessSample| !process.who.pid_is_hosts && !process.who.kernel_thread;
         let mut running = Vec::new();
         for process in processes.iter_mut().filter(is_local) {
             process.working_set = self.working_sets.get(&process.who.pid).copied();
@@ -32,13 +33,20 @@ impl Extras {
         running.sort_unstable_by_key(|process| std::cmp::Reverse(process.cpu_ns));
         let earlier = std::mem::take(&mut self.io_totals);
         for process in running.into_iter().take(METERED_PROCESSES) {
-            let Some((bytes, calls)) = pid_files::io_totals(process.who.pid) else { continue };
+            let Some((bytes, calls)) = pid_files::io_totals(process.who.pid) else {
+                continue;
+            };
             self.io_totals.insert(process.who.pid, (bytes, calls));
             // Far more calls than the process made itself are those of children that it reaped.
             let is_own = |then: &&(u64, u64)| {
-                process.total_calls().is_some_and(|own| calls.saturating_sub(then.1) <= 2 * own + 100)
+                process
+                    .total_calls()
+                    .is_some_and(|own| calls.saturating_sub(then.1) <= 2 * own + 100)
             };
-            process.io_bytes = earlier.get(&process.who.pid).filter(is_own).and_then(|then| bytes.checked_sub(then.0));
+            process.io_bytes = earlier
+                .get(&process.who.pid)
+                .filter(is_own)
+                .and_then(|then| bytes.checked_sub(then.0));
         }
     }
 
@@ -50,13 +58,31 @@ impl Extras {
 
     /// The focused process's threads since the last call; none on the first.
     pub fn threads(&mut self) -> Vec<ThreadSample> {
-        let Some(pid) = self.focus else { return Vec::new() };
-        let totals = |tid: u32| {
-            let (stat, switches) = Stat::of_thread(pid, tid).zip(pid_files::thread_switches(pid, tid))?;
-            Some((tid, ThreadSample { pid, tid, name: stat.name, cpu_ns: stat.cpu_ns, switches, faults: stat.faults }))
+        let Some(pid) = self.focus else {
+            return Vec::new();
         };
-        let earlier =
-            std::mem::replace(&mut self.threads, pid_files::tids(pid).into_iter().filter_map(totals).collect());
+        let totals = |tid: u32| {
+            let (stat, switches) =
+                Stat::of_thread(pid, tid).zip(pid_files::thread_switches(pid, tid))?;
+            Some((
+                tid,
+                ThreadSample {
+                    pid,
+                    tid,
+                    name: stat.name,
+                    cpu_ns: stat.cpu_ns,
+                    switches,
+                    faults: stat.faults,
+                },
+            ))
+        };
+        let earlier = std::mem::replace(
+            &mut self.threads,
+            pid_files::tids(pid)
+                .into_iter()
+                .filter_map(totals)
+                .collect(),
+        );
         let moved = |now: &ThreadSample| {
             let then = earlier.get(&now.tid)?;
             Some(ThreadSample {
@@ -67,7 +93,12 @@ impl Extras {
             })
         };
         let mut threads: Vec<_> = self.threads.values().filter_map(moved).collect();
-        threads.sort_by_key(|thread| (std::cmp::Reverse((thread.cpu_ns, thread.switches)), thread.tid));
+        threads.sort_by_key(|thread| {
+            (
+                std::cmp::Reverse((thread.cpu_ns, thread.switches)),
+                thread.tid,
+            )
+        });
         threads
     }
 }

@@ -73,6 +73,7 @@ impl Identities {
 
     pub fn forget(&mut self, exited: impl Iterator<Item = u32>, now: Instant) {
         exited.for_each(|pid| drop(self.known.remove(&pid)));
-        self.known.retain(|_, known| now < known.ask_again + FORGET_AFTER);
+        self.known
+            .retain(|_, known| now < known.ask_again + FORGET_AFTER);
     }
 }

@@ -54,17 +54,39 @@ pub struct Poller {
 impl Poller {
     /// `active` lists the processes known to be running; without it, any may be.
     pub fn start(view: PidView, with_io_calls: bool, active: Option<Vec<u32>>) -> Self {
-        let mut poller = Self { view, with_io_calls, newest_pid: pid_files::newest_pid(), known: FxHashMap::default() };
+        let mut poller = Self {
+            view,
+            with_io_calls,
+            newest_pid: pid_files::newest_pid(),
+            known: FxHashMap::default(),
+        };
         let mut pids = pid_files::all_pids();
         for &pid in &pids {
-            poller.known.extend(poller.cpu_ns(pid).map(|cpu_ns| (pid, Known { cpu_ns, detail: None })));
+            poller.known.extend(poller.cpu_ns(pid).map(|cpu_ns| {
+                (
+                    pid,
+                    Known {
+                        cpu_ns,
+                        detail: None,
+                    },
+                )
+            }));
         }
         // Those that have used most CPU are the likeliest to use more.
-        pids.sort_by_cached_key(|pid| std::cmp::Reverse(poller.known.get(pid).map(|known| known.cpu_ns)));
+        pids.sort_by_cached_key(|pid| {
+            std::cmp::Reverse(poller.known.get(pid).map(|known| known.cpu_ns))
+        });
         let start = Instant::now();
-        for pid in active.unwrap_or(pids).into_iter().take_while(|_| start.elapsed() < BASELINE_TIME) {
+        for pid in active
+            .unwrap_or(pids)
+            .into_iter()
+            .take_while(|_| start.elapsed() < BASELINE_TIME)
+        {
             let detail = Stat::of_process(pid).map(|stat| read_detail(pid, &stat, with_io_calls));
-            poller.known.entry(pid).and_modify(|known| known.detail = detail);
+            poller
+                .known
+                .entry(pid)
+                .and_modify(|known| known.detail = detail);
         }
         poller
     }
@@ -85,18 +107,25 @@ impl Poller {
         let mut known = std::mem::take(&mut self.known);
         let mut polled = FxHashMap::default();
         known.retain(|&pid, known| {
-            let Some(cpu_ns) = self.cpu_ns(pid) else { return false };
+            let Some(cpu_ns) = self.cpu_ns(pid) else {
+                return false;
+            };
             if cpu_ns == known.cpu_ns {
                 return true;
             }
-            let Some(stat) = Stat::of_process(pid) else { return false };
+            let Some(stat) = Stat::of_process(pid) else {
+                return false;
+            };
             let started_at = known.detail.as_ref().and_then(|detail| detail.start_ticks);
             if cpu_ns < known.cpu_ns || started_at.is_some_and(|ticks| ticks != stat.start_ticks) {
                 *known = newborn();
             }
             let detail = read_detail(pid, &stat, self.with_io_calls);
             polled.insert(pid, difference(known, cpu_ns, &detail, stat));
-            *known = Known { cpu_ns, detail: Some(detail) };
+            *known = Known {
+                cpu_ns,
+                detail: Some(detail),
+            };
             true
         });
         self.known = known;
@@ -107,7 +136,9 @@ impl Poller {
         let newest = pid_files::newest_pid().filter(|_| self.view.proc_is_ours);
         let candidates = match (std::mem::replace(&mut self.newest_pid, newest), newest) {
             // A thread's number has no process clock, so it drops out at once.
-            (Some(then), Some(now)) if now.wrapping_sub(then) <= MOST_PIDS_TO_TRY => (then + 1..=now).collect(),
+            (Some(then), Some(now)) if now.wrapping_sub(then) <= MOST_PIDS_TO_TRY => {
+                (then + 1..=now).collect()
+            }
             _ => pid_files::all_pids(),
         };
         for pid in candidates {
@@ -118,15 +149,32 @@ impl Poller {
 
 /// A process that started since the last poll began with every count at zero.
 fn newborn() -> Known {
-    Known { cpu_ns: 0, detail: Some(Box::default()) }
+    Known {
+        cpu_ns: 0,
+        detail: Some(Box::default()),
+    }
 }
 
 fn read_detail(pid: u32, stat: &Stat, with_io_calls: bool) -> Box<Detail> {
     let counts = |tid: u32| {
-        let io_calls = if with_io_calls && !stat.kernel_thread { pid_files::thread_io_calls(pid, tid) } else { None };
-        Some((tid, ThreadCounts { switches: pid_files::thread_switches(pid, tid)?, io_calls }))
+        let io_calls = if with_io_calls && !stat.kernel_thread {
+            pid_files::thread_io_calls(pid, tid)
+        } else {
+            None
+        };
+        Some((
+            tid,
+            ThreadCounts {
+                switches: pid_files::thread_switches(pid, tid)?,
+                io_calls,
+            },
+        ))
     };
-    let tids = if stat.threads == 1 { vec![pid] } else { pid_files::tids(pid) };
+    let tids = if stat.threads == 1 {
+        vec![pid]
+    } else {
+        pid_files::tids(pid)
+    };
     Box::new(Detail {
         start_ticks: Some(stat.start_ticks),
         faults: stat.faults,
@@ -143,11 +191,19 @@ fn difference(known: &Known, cpu_ns: u64, now: &Detail, stat: Stat) -> Polled {
         io_calls: None,
         lost_threads: false,
     };
-    let Some(then) = &known.detail else { return polled };
-    polled.lost_threads = then.threads.keys().any(|tid| !now.threads.contains_key(tid));
+    let Some(then) = &known.detail else {
+        return polled;
+    };
+    polled.lost_threads = then
+        .threads
+        .keys()
+        .any(|tid| !now.threads.contains_key(tid));
     polled.faults = Some(now.faults.saturating_sub(then.faults));
     for (tid, counts) in &now.threads {
-        let earlier = then.threads.get(tid).copied().unwrap_or(ThreadCounts { switches: 0, io_calls: Some([0; 2]) });
+        let earlier = then.threads.get(tid).copied().unwrap_or(ThreadCounts {
+            switches: 0,
+            io_calls: Some([0; 2]),
+        });
         *polled.switches.get_or_insert(0) += counts.switches.saturating_sub(earlier.switches);
         if let Some((calls, earlier)) = counts.io_calls.zip(earlier.io_calls) {
             let sums = polled.io_calls.get_or_insert([0; 2]);

@@ -53,16 +53,18 @@ impl Evidence {
 
     /// The watched time less the probe's own. No call is much faster than a null one.
     fn work_ns(&self, costs: Costs) -> f64 {
-        let least_ns = (0.8 * self.all_calls() * costs.null_syscall_ns).clamp(0.2 * self.watched_ns, self.watched_ns);
-        (self.watched_ns - self.probes * costs.probe_ns).max(least_ns).max(1.0)
+        let least_ns = (0.8 * self.all_calls() * costs.null_syscall_ns)
+            .clamp(0.2 * self.watched_ns, self.watched_ns);
+        (self.watched_ns - self.probes * costs.probe_ns)
+            .max(least_ns)
+            .max(1.0)
     }
 
     fn add_seen(&mut self, shares: &[CpuShare], exposure: &Exposure) {
         for share in shares {
-            share
-                .syscalls
-                .iter()
-                .for_each(|count| *self.calls.entry((share.cpu, count.id)).or_default() += count.calls as f64);
+            share.syscalls.iter().for_each(|count| {
+                *self.calls.entry((share.cpu, count.id)).or_default() += count.calls as f64
+            });
         }
         self.watched_ns += exposure.watched_ns;
         self.probes += exposure.probes;
@@ -73,19 +75,32 @@ impl Evidence {
         if fresh.watched_ns <= 0.0 {
             return;
         }
-        let [old, new] = [&*self, &fresh].map(|evidence| evidence.all_calls() / evidence.work_ns(costs));
-        let change = if self.watched_ns > 0.0 { (new - old).abs() / new.max(old).max(f64::MIN_POSITIVE) } else { 0.0 };
+        let [old, new] =
+            [&*self, &fresh].map(|evidence| evidence.all_calls() / evidence.work_ns(costs));
+        let change = if self.watched_ns > 0.0 {
+            (new - old).abs() / new.max(old).max(f64::MIN_POSITIVE)
+        } else {
+            0.0
+        };
         // One window, however long, may have met a stall or a passing phase. It gets half the say at most.
         let has_changed = !one_window && fresh.watched_ns >= CONVINCING_NS && change > 0.5;
         // Evidence from a long unbroken stretch must not outweigh the windows that follow it.
-        let room_ns = (ENOUGH_NS - fresh.watched_ns).max(if one_window { fresh.watched_ns } else { 0.0 });
-        let keep = if has_changed { 0.0 } else { (room_ns / self.watched_ns.max(1.0)).min(0.95) };
+        let room_ns =
+            (ENOUGH_NS - fresh.watched_ns).max(if one_window { fresh.watched_ns } else { 0.0 });
+        let keep = if has_changed {
+            0.0
+        } else {
+            (room_ns / self.watched_ns.max(1.0)).min(0.95)
+        };
         self.wobble += 0.3 * (change - self.wobble);
         self.calls.retain(|_, calls| {
             *calls *= keep;
             *calls > 0.05
         });
-        fresh.calls.into_iter().for_each(|(key, calls)| *self.calls.entry(key).or_default() += calls);
+        fresh
+            .calls
+            .into_iter()
+            .for_each(|(key, calls)| *self.calls.entry(key).or_default() += calls);
         self.watched_ns = keep * self.watched_ns + fresh.watched_ns;
         self.probes = keep * self.probes + fresh.probes;
     }
@@ -118,33 +133,66 @@ pub struct Scaler {
 
 impl Scaler {
     /// Takes in what was seen of each process, which its `live.by_cpu` holds.
-    pub fn learn<'a>(&mut self, seen: impl Iterator<Item = (&'a ProcessSample, &'a Exposure)>, one_window: bool) {
+    pub fn learn<'a>(
+        &mut self,
+        seen: impl Iterator<Item = (&'a ProcessSample, &'a Exposure)>,
+        one_window: bool,
+    ) {
         self.interval += 1;
         let mut fresh: FxHashMap<Subject, Evidence> = FxHashMap::default();
         for (process, exposure) in seen {
-            let kind = Subject::Kind { name: process.who.name.clone(), short_lived: exposure.short_lived };
-            fresh.entry(kind).or_default().add_seen(&process.live.by_cpu, exposure);
+            let kind = Subject::Kind {
+                name: process.who.name.clone(),
+                short_lived: exposure.short_lived,
+            };
+            fresh
+                .entry(kind)
+                .or_default()
+                .add_seen(&process.live.by_cpu, exposure);
             if !(process.exited && exposure.short_lived) {
-                fresh.entry(Subject::Process(process.who.pid)).or_default().add_seen(&process.live.by_cpu, exposure);
+                fresh
+                    .entry(Subject::Process(process.who.pid))
+                    .or_default()
+                    .add_seen(&process.live.by_cpu, exposure);
             }
         }
         fresh.into_iter().for_each(|(subject, fresh)| {
-            self.evidence.entry(subject).or_default().absorb(fresh, self.interval, self.costs, one_window)
+            self.evidence.entry(subject).or_default().absorb(
+                fresh,
+                self.interval,
+                self.costs,
+                one_window,
+            )
         });
     }
 
     /// Adds the unwatched calls to `live.by_cpu`. Returns the error of the whole as a share of it,
     /// or `None` if nothing like this process has been seen in a window.
     pub fn extend(&self, process: &mut ProcessSample, exposure: &Exposure) -> Option<f64> {
-        let find = |subject: Subject| self.evidence.get(&subject).filter(|evidence| evidence.watched_ns > 0.0);
+        let find = |subject: Subject| {
+            self.evidence
+                .get(&subject)
+                .filter(|evidence| evidence.watched_ns > 0.0)
+        };
         let own = find(Subject::Process(process.who.pid));
         let is_thin = own.is_none_or(|own| own.watched_ns < CONVINCING_NS);
-        let pool = |short_lived| find(Subject::Kind { name: process.who.name.clone(), short_lived });
+        let pool = |short_lived| {
+            find(Subject::Kind {
+                name: process.who.name.clone(),
+                short_lived,
+            })
+        };
         let borrows = is_thin && (exposure.short_lived || own.is_none());
-        let kind = borrows.then(|| pool(exposure.short_lived).or_else(|| pool(!exposure.short_lived))).flatten();
+        let kind = borrows
+            .then(|| pool(exposure.short_lived).or_else(|| pool(!exposure.short_lived)))
+            .flatten();
         let evidence = kind.or(own)?;
         let shares = &mut process.live.by_cpu;
-        let home_cpu = shares.iter().max_by_key(|share| share.cpu_ns).map(|share| share.cpu).filter(|_| kind.is_some());
+        let home_cpu = shares
+            .iter()
+            .max_by_key(|share| share.cpu_ns)
+            .map(|share| share.cpu)
+            .filter(|_| kind.is_some());
         // Carrying the fractions over keeps the sum right where each syscall's part is under one call.
         let (mut owed, work_ns) = (fastrand::f64(), evidence.work_ns(self.costs));
         for (&(cpu, id), seen) in &evidence.calls {
@@ -152,18 +200,24 @@ impl Scaler {
             let calls = owed as u64;
             owed -= calls as f64;
             if calls > 0 {
-                CpuShare::find_or_add(shares, home_cpu.unwrap_or(cpu)).syscalls.push(SyscallCount { id, calls });
+                CpuShare::find_or_add(shares, home_cpu.unwrap_or(cpu))
+                    .syscalls
+                    .push(SyscallCount { id, calls });
             }
         }
-        shares.iter_mut().for_each(|share| combine_calls(&mut share.syscalls));
+        shares
+            .iter_mut()
+            .for_each(|share| combine_calls(&mut share.syscalls));
         Some(
-            evidence.error(self.costs) * exposure.unwatched_ns / (exposure.unwatched_ns + exposure.watched_ns).max(1.0),
+            evidence.error(self.costs) * exposure.unwatched_ns
+                / (exposure.unwatched_ns + exposure.watched_ns).max(1.0),
         )
     }
 
     pub fn forget(&mut self, exited: impl Iterator<Item = u32>) {
         exited.for_each(|pid| drop(self.evidence.remove(&Subject::Process(pid))));
-        self.evidence.retain(|_, evidence| evidence.interval + FORGET_AFTER_INTERVALS > self.interval);
+        self.evidence
+            .retain(|_, evidence| evidence.interval + FORGET_AFTER_INTERVALS > self.interval);
     }
 }
 
@@ -177,46 +231,87 @@ mod tests {
         interval_of(scaler, pid, seen, exposure, false)
     }
 
-    fn interval_of(scaler: &mut Scaler, pid: u32, seen: u64, exposure: Exposure, one_window: bool) -> Option<u64> {
+    fn interval_of(
+        scaler: &mut Scaler,
+        pid: u32,
+        seen: u64,
+        exposure: Exposure,
+        one_window: bool,
+    ) -> Option<u64> {
         let mut seen = process(pid, "worker", 0.0, &[("read", seen)]);
-        seen.live.by_cpu = vec![CpuShare { syscalls: seen.syscalls.take().unwrap(), ..CpuShare::default() }];
+        seen.live.by_cpu = vec![CpuShare {
+            syscalls: seen.syscalls.take().unwrap(),
+            ..CpuShare::default()
+        }];
         seen.exited = exposure.short_lived;
         scaler.learn([(&seen, &exposure)].into_iter(), one_window);
         scaler.extend(&mut seen, &exposure)?;
-        Some(seen.live.by_cpu.iter().flat_map(|share| &share.syscalls).map(|count| count.calls).sum())
+        Some(
+            seen.live
+                .by_cpu
+                .iter()
+                .flat_map(|share| &share.syscalls)
+                .map(|count| count.calls)
+                .sum(),
+        )
     }
 
     fn ran(watched_ms: f64, unwatched_ms: f64) -> Exposure {
-        Exposure { watched_ns: watched_ms * 1e6, unwatched_ns: unwatched_ms * 1e6, ..Exposure::default() }
+        Exposure {
+            watched_ns: watched_ms * 1e6,
+            unwatched_ns: unwatched_ms * 1e6,
+            ..Exposure::default()
+        }
     }
 
     #[test]
     fn a_burst_between_windows_is_counted_from_an_earlier_one() {
         let mut scaler = Scaler::default();
         assert_eq!(interval(&mut scaler, 7, 0, ran(0.0, 50.0)), None);
-        assert_eq!(interval(&mut scaler, 7, 40_000, ran(10.0, 40.0)), Some(200_000));
+        assert_eq!(
+            interval(&mut scaler, 7, 40_000, ran(10.0, 40.0)),
+            Some(200_000)
+        );
         assert_eq!(interval(&mut scaler, 7, 0, ran(0.0, 50.0)), Some(200_000));
     }
 
     #[test]
     fn a_saturated_process_reads_as_it_runs_unwatched() {
-        let mut scaler = Scaler { costs: Costs { probe_ns: 150.0, null_syscall_ns: 200.0 }, ..Scaler::default() };
-        let slowed = Exposure { probes: 25_000.0, ..ran(10.0, 990.0) };
-        assert_eq!(interval(&mut scaler, 7, 25_000, slowed), Some(25_000 + 990_000_000 / 250));
+        let mut scaler = Scaler {
+            costs: Costs {
+                probe_ns: 150.0,
+                null_syscall_ns: 200.0,
+            },
+            ..Scaler::default()
+        };
+        let slowed = Exposure {
+            probes: 25_000.0,
+            ..ran(10.0, 990.0)
+        };
+        assert_eq!(
+            interval(&mut scaler, 7, 25_000, slowed),
+            Some(25_000 + 990_000_000 / 250)
+        );
     }
 
     #[test]
     fn a_jump_shows_in_the_same_interval() {
         let mut scaler = Scaler::default();
         interval(&mut scaler, 7, 1000, ran(1000.0, 0.0));
-        assert_eq!(interval(&mut scaler, 7, 20_000, ran(5.0, 995.0)), Some(4_000_000));
+        assert_eq!(
+            interval(&mut scaler, 7, 20_000, ran(5.0, 995.0)),
+            Some(4_000_000)
+        );
     }
 
     #[test]
     fn one_window_in_a_stall_does_not_empty_the_row() {
         let mut scaler = Scaler::default();
         interval(&mut scaler, 7, 40_000, ran(1000.0, 0.0));
-        assert_eq!(interval_of(&mut scaler, 7, 0, ran(125.0, 875.0), true), Some(17_500));
+        assert_eq!(
+            interval_of(&mut scaler, 7, 0, ran(125.0, 875.0), true),
+            Some(17_500)
+        );
     }
 
     #[test]
@@ -229,12 +324,22 @@ mod tests {
     #[test]
     fn a_parent_that_has_ended_keeps_its_own_syscalls() {
         let mut scaler = Scaler::default();
-        let mut rows = [(7, "clone"), (8, "getppid")].map(|(pid, name)| process(pid, "worker", 0.0, &[(name, 100)]));
+        let mut rows = [(7, "clone"), (8, "getppid")]
+            .map(|(pid, name)| process(pid, "worker", 0.0, &[(name, 100)]));
         for row in &mut rows {
-            row.live.by_cpu = vec![CpuShare { syscalls: row.syscalls.take().unwrap(), ..CpuShare::default() }];
+            row.live.by_cpu = vec![CpuShare {
+                syscalls: row.syscalls.take().unwrap(),
+                ..CpuShare::default()
+            }];
             row.exited = true;
         }
-        let exposures = [ran(10.0, 90.0), Exposure { short_lived: true, ..ran(0.1, 0.0) }];
+        let exposures = [
+            ran(10.0, 90.0),
+            Exposure {
+                short_lived: true,
+                ..ran(0.1, 0.0)
+            },
+        ];
         scaler.learn(rows.iter().zip(&exposures), false);
         scaler.extend(&mut rows[0], &exposures[0]);
         let counts = &rows[0].live.by_cpu[0].syscalls;
@@ -244,7 +349,26 @@ mod tests {
     #[test]
     fn a_brief_process_borrows_from_others_of_its_name() {
         let mut scaler = Scaler::default();
-        interval(&mut scaler, 7, 30, Exposure { short_lived: true, ..ran(0.5, 0.0) });
-        assert_eq!(interval(&mut scaler, 8, 0, Exposure { short_lived: true, ..ran(0.0, 0.5) }), Some(30));
+        interval(
+            &mut scaler,
+            7,
+            30,
+            Exposure {
+                short_lived: true,
+                ..ran(0.5, 0.0)
+            },
+        );
+        assert_eq!(
+            interval(
+                &mut scaler,
+                8,
+                0,
+                Exposure {
+                    short_lived: true,
+                    ..ran(0.0, 0.5)
+                }
+            ),
+            Some(30)
+        );
     }
 }

@@ -6,7 +6,10 @@ use crate::model::human::percent;
 use crate::model::report::{Lead, Report};
 
 pub fn advise(host: &Host, report: Option<&Report>) -> Vec<Advice> {
-    [missing_pcid(host, report), forced_on(host, report)].into_iter().flatten().collect()
+    [missing_pcid(host, report), forced_on(host, report)]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 fn missing_pcid(host: &Host, report: Option<&Report>) -> Option<Advice> {
@@ -16,8 +19,14 @@ fn missing_pcid(host: &Host, report: Option<&Report>) -> Option<Advice> {
     if host.tlb() == Tlb::Kept || (host.kpti == KptiState::Off && !is_xen_pv) {
         return None;
     }
-    let hidden =
-        |action, cure: &str, command| ("pcid_hidden", action, format!("cpuinfo has no pcid flag. {cure}"), command);
+    let hidden = |action, cure: &str, command| {
+        (
+            "pcid_hidden",
+            action,
+            format!("cpuinfo has no pcid flag. {cure}"),
+            command,
+        )
+    };
     let (id, action, evidence, command) = match hypervisor {
         _ if host.has_boot_option("nopcid") => (
             "pcid_switched_off",
@@ -27,7 +36,12 @@ fn missing_pcid(host: &Host, report: Option<&Report>) -> Option<Advice> {
         ),
         _ if host.pcid_unused => {
             let evidence = "The CPU has PCID, but kernels before 4.14 use it only with a backport, and this one shows no sign of it.";
-            ("pcid_unused", "Move to kernel 4.14 or later for PCID", evidence.into(), "uname -r")
+            (
+                "pcid_unused",
+                "Move to kernel 4.14 or later for PCID",
+                evidence.into(),
+                "uname -r",
+            )
         }
         _ if is_xen_pv => hidden(
             "Move from Xen PV to HVM for PCID",
@@ -44,17 +58,22 @@ fn missing_pcid(host: &Host, report: Option<&Report>) -> Option<Advice> {
             "Generic QEMU CPU models hide it. On the hypervisor, use -cpu host, or add +pcid,+invpcid to the model.",
             "virsh dumpxml GUEST | grep -A4 '<cpu'",
         ),
-        Some(_) => {
-            hidden("Have the hypervisor expose PCID", "Ask for a newer virtual CPU or instance type.", SHOW_FLAGS)
-        }
+        Some(_) => hidden(
+            "Have the hypervisor expose PCID",
+            "Ask for a newer virtual CPU or instance type.",
+            SHOW_FLAGS,
+        ),
         None => (
             "pcid_absent",
             "Move to a CPU with PCID",
-            "cpuinfo has no pcid flag: the CPU predates it, or its microcode needs an update.".into(),
+            "cpuinfo has no pcid flag: the CPU predates it, or its microcode needs an update."
+                .into(),
             SHOW_FLAGS,
         ),
     };
-    let total = report.filter(|_| host.kpti == KptiState::On).map(|report| &report.total);
+    let total = report
+        .filter(|_| host.kpti == KptiState::On)
+        .map(|report| &report.total);
     let with_pcid = Lead::WhatIf(Tlb::Kept);
     Some(Advice {
         id,
@@ -64,14 +83,17 @@ fn missing_pcid(host: &Host, report: Option<&Report>) -> Option<Advice> {
         },
         evidence: format!("{evidence} Without PCID, KPTI empties the TLB at each kernel entry."),
         command: Some(command.into()),
-        gain_cpu_pct: total
-            .and_then(|total| Some((total.cost_cpu_pct(Lead::Today)? - total.cost_cpu_pct(with_pcid)?).max(0.0))),
+        gain_cpu_pct: total.and_then(|total| {
+            Some((total.cost_cpu_pct(Lead::Today)? - total.cost_cpu_pct(with_pcid)?).max(0.0))
+        }),
     })
 }
 
 fn forced_on(host: &Host, report: Option<&Report>) -> Option<Advice> {
     let cause = match host.arch {
-        Arch::Aarch64 => "kpti=1 or KASLR turned it on. It then only hides the kernel's address; kpti=0 gives that up.",
+        Arch::Aarch64 => {
+            "kpti=1 or KASLR turned it on. It then only hides the kernel's address; kpti=0 gives that up."
+        }
         _ => "The boot option pti=on forces it; without that option the kernel leaves it off.",
     };
     (host.kpti == KptiState::On && host.meltdown_affected == Some(false)).then(|| Advice {

@@ -14,13 +14,21 @@ const LARGE_TEXT_BYTES: u64 = 4 << 20;
 const HEAVY_WALK_PCT: f64 = 3.0;
 
 pub fn advise(host: &Host, report: &Report, trend: &[TrendPoint]) -> Vec<Advice> {
-    let refill_share = report.causes.refill_cpu_pct / report.total.cost_cpu_pct(report.lead).unwrap_or(0.0).max(1e-9);
+    let refill_share = report.causes.refill_cpu_pct
+        / report
+            .total
+            .cost_cpu_pct(report.lead)
+            .unwrap_or(0.0)
+            .max(1e-9);
     let first = |rule: &dyn Fn(&Row, f64) -> Option<Advice>| {
         payers(report).find_map(|(row, pct)| rule(row, pct * refill_share))
     };
     let data = first(&|row, refill_pct| huge_data(host, report, row, refill_pct));
     let text = first(&|row, refill_pct| huge_text(report, row, refill_pct));
-    [data, text, cache_step(report, trend)].into_iter().flatten().collect()
+    [data, text, cache_step(report, trend)]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 fn heavy_walks(report: &Report, walks: fn(&Counters) -> &Value) -> Option<f64> {
@@ -40,13 +48,17 @@ fn huge_data(host: &Host, report: &Report, row: &Row, refill_cpu_pct: f64) -> Op
     let setting = host.huge_pages.transparent.as_deref().unwrap_or("unknown");
     let (finding, command) = match process.working_set {
         Some(set) => {
-            let huge_pct =
-                set.data_huge_pct().filter(|pct| *pct < 50.0 && set.referenced_bytes >= LARGE_WORKING_SET_BYTES)?;
+            let huge_pct = set
+                .data_huge_pct()
+                .filter(|pct| *pct < 50.0 && set.referenced_bytes >= LARGE_WORKING_SET_BYTES)?;
             let finding = format!(
                 "{name} touches {}, and {huge_pct:.0}% of its data is on huge pages.",
                 bytes(set.referenced_bytes as f64)
             );
-            (finding, "cat /sys/kernel/mm/transparent_hugepage/enabled".to_owned())
+            (
+                finding,
+                "cat /sys/kernel/mm/transparent_hugepage/enabled".to_owned(),
+            )
         }
         None => {
             let is_large = |size: &u64| {
@@ -54,10 +66,15 @@ fn huge_data(host: &Host, report: &Report, row: &Row, refill_cpu_pct: f64) -> Op
                     || (walk_pct.is_some() && *size >= LARGE_WORKING_SET_BYTES)
             };
             let resident = bytes(process.resident_bytes.filter(is_large)? as f64);
-            (format!("{name} holds {resident}; measure how much of it is in use."), format!("kptitop wss {pid}"))
+            (
+                format!("{name} holds {resident}; measure how much of it is in use."),
+                format!("kptitop wss {pid}"),
+            )
         }
     };
-    let walks = walk_pct.map_or(String::new(), |pct| format!(" Data TLB walks take {}% of cycles.", percent(pct)));
+    let walks = walk_pct.map_or(String::new(), |pct| {
+        format!(" Data TLB walks take {}% of cycles.", percent(pct))
+    });
     Some(Advice {
         id: "huge_pages",
         headline: format!("Put {name}'s data on huge pages"),
@@ -75,13 +92,18 @@ fn huge_text(report: &Report, row: &Row, refill_cpu_pct: f64) -> Option<Advice> 
     let walk_pct = heavy_walks(report, |counters| &counters.itlb_walk_pct);
     let evidence = match process.working_set {
         Some(set) => {
-            let huge_pct = set.text_huge_pct().filter(|pct| *pct < 50.0 && set.text_bytes >= LARGE_TEXT_BYTES)?;
+            let huge_pct = set
+                .text_huge_pct()
+                .filter(|pct| *pct < 50.0 && set.text_bytes >= LARGE_TEXT_BYTES)?;
             format!(
                 "{name} has {} of code in memory, {huge_pct:.0}% of it on huge pages.",
                 bytes(set.text_bytes as f64)
             )
         }
-        None => format!("Instruction TLB walks take {}% of cycles.", percent(walk_pct?)),
+        None => format!(
+            "Instruction TLB walks take {}% of cycles.",
+            percent(walk_pct?)
+        ),
     };
     Some(Advice {
         id: "huge_text",
@@ -89,7 +111,10 @@ fn huge_text(report: &Report, row: &Row, refill_cpu_pct: f64) -> Option<Advice> 
         evidence: format!(
             "{evidence} Code stays on small pages unless it is moved: link with 2 MiB alignment, and remap it at start-up."
         ),
-        command: Some(format!("grep -e PmdMapped -e AnonHuge /proc/{}/smaps_rollup", process.who.pid)),
+        command: Some(format!(
+            "grep -e PmdMapped -e AnonHuge /proc/{}/smaps_rollup",
+            process.who.pid
+        )),
         gain_cpu_pct: gain(report, walk_pct, 0.3 * refill_cpu_pct),
     })
 }
@@ -102,10 +127,16 @@ fn cache_step(report: &Report, trend: &[TrendPoint]) -> Option<Advice> {
     let third = Some(points.len() / 3).filter(|third| *third >= 3)?;
     let mean = |points: &[TrendPoint]| {
         points.iter().fold((0.0, 0.0), |(rate, hits), p| {
-            (rate + p.syscalls_per_s / third as f64, hits + p.llc_hit_pct / third as f64)
+            (
+                rate + p.syscalls_per_s / third as f64,
+                hits + p.llc_hit_pct / third as f64,
+            )
         })
     };
-    let ((slow, slow_hits), (fast, fast_hits)) = (mean(&points[..third]), mean(&points[points.len() - third..]));
+    let ((slow, slow_hits), (fast, fast_hits)) = (
+        mean(&points[..third]),
+        mean(&points[points.len() - third..]),
+    );
     (fast >= 1.5 * slow && fast >= 1000.0 && slow_hits - fast_hits >= 4.0).then(|| Advice {
         id: "llc_falls",
         headline: "The cache hit ratio falls as the syscall rate rises".into(),

@@ -37,7 +37,10 @@ pub struct TrendPoint {
 impl TrendPoint {
     pub fn of(report: &Report) -> Option<Self> {
         let llc_hit_pct = number(&report.total.counters.as_ref()?.llc_hit_pct)?;
-        Some(Self { syscalls_per_s: number(&report.total.syscalls_per_s)?, llc_hit_pct })
+        Some(Self {
+            syscalls_per_s: number(&report.total.syscalls_per_s)?,
+            llc_hit_pct,
+        })
     }
 }
 
@@ -48,7 +51,11 @@ pub fn advise(host: &Host, report: Option<&Report>, trend: &[TrendPoint]) -> Vec
         advice.extend(syscall_rules::advise(host, report));
         advice.extend(memory_rules::advise(host, report, trend));
     }
-    advice.sort_by(|a, b| b.gain_cpu_pct.unwrap_or(-1.0).total_cmp(&a.gain_cpu_pct.unwrap_or(-1.0)));
+    advice.sort_by(|a, b| {
+        b.gain_cpu_pct
+            .unwrap_or(-1.0)
+            .total_cmp(&a.gain_cpu_pct.unwrap_or(-1.0))
+    });
     advice.splice(0..0, not_the_cause(host, report));
     advice.extend(report.and_then(|report| security_trade(host, report)));
     advice
@@ -56,13 +63,21 @@ pub fn advise(host: &Host, report: Option<&Report>, trend: &[TrendPoint]) -> Vec
 
 /// The few processes whose cost is worth a look, with that cost as a share of all the CPUs.
 fn payers(report: &Report) -> impl Iterator<Item = (&Row, f64)> {
-    let costs = report.processes.iter().take(3).filter_map(|row| Some((row, row.cost_cpu_pct(report.lead)?)));
-    costs.filter(|(_, pct)| *pct >= WORTH_CPU_PCT).map(|(row, pct)| (row, pct / report.cpu_count() as f64))
+    let costs = report
+        .processes
+        .iter()
+        .take(3)
+        .filter_map(|row| Some((row, row.cost_cpu_pct(report.lead)?)));
+    costs
+        .filter(|(_, pct)| *pct >= WORTH_CPU_PCT)
+        .map(|(row, pct)| (row, pct / report.cpu_count() as f64))
 }
 
 /// The arguments that point perf at a row's process, or at the whole host if that is gone.
 fn perf_target(row: &Row) -> String {
-    let running = row.process().filter(|process| !process.exited && process.who.pid != 0);
+    let running = row
+        .process()
+        .filter(|process| !process.exited && process.who.pid != 0);
     running.map_or("-a".into(), |process| format!("-p {}", process.who.pid))
 }
 

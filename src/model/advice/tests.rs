@@ -17,7 +17,11 @@ impl Scenario {
     }
 
     fn running(server: ProcessSample) -> Self {
-        Self { host: host(KptiState::On, true), sample: sample(2, vec![server]), trend: Vec::new() }
+        Self {
+            host: host(KptiState::On, true),
+            sample: sample(2, vec![server]),
+            trend: Vec::new(),
+        }
     }
 
     fn host(mut self, change: impl FnOnce(&mut Host)) -> Self {
@@ -27,21 +31,39 @@ impl Scenario {
 
     fn server(mut self, change: impl FnOnce(&mut ProcessSample)) -> Self {
         change(&mut self.sample.processes[0]);
-        Self { sample: sample(2, self.sample.processes), ..self }
+        Self {
+            sample: sample(2, self.sample.processes),
+            ..self
+        }
     }
 
     fn advice(&self) -> Vec<Advice> {
-        advise(&self.host, Some(&report(&self.host, &self.sample)), &self.trend)
+        advise(
+            &self.host,
+            Some(&report(&self.host, &self.sample)),
+            &self.trend,
+        )
     }
 }
 
 #[track_caller]
 fn check(id: &str, words: &str, fires: Scenario, near_miss: Scenario) {
     let advice = fires.advice();
-    let found = advice.iter().find(|advice| advice.id == id).unwrap_or_else(|| panic!("no {id} in {advice:#?}"));
-    let text = format!("{} {} {}", found.headline, found.evidence, found.command.as_ref().unwrap());
+    let found = advice
+        .iter()
+        .find(|advice| advice.id == id)
+        .unwrap_or_else(|| panic!("no {id} in {advice:#?}"));
+    let text = format!(
+        "{} {} {}",
+        found.headline,
+        found.evidence,
+        found.command.as_ref().unwrap()
+    );
     assert!(text.contains(words), "{text}");
-    assert!(near_miss.advice().iter().all(|advice| advice.id != id), "{id} fired on its near miss");
+    assert!(
+        near_miss.advice().iter().all(|advice| advice.id != id),
+        "{id} fired on its near miss"
+    );
 }
 
 fn busy() -> Scenario {
@@ -73,8 +95,18 @@ fn pcid_hidden_switched_off_unused_or_absent() {
         without_pcid(None).host(|host| host.boot_options.push("nopcid".into())),
         without_pcid(None),
     );
-    check("pcid_unused", "4.14", busy().host(|host| host.pcid_unused = true), busy());
-    check("pcid_absent", "predates", without_pcid(None), without_pcid(Some("KVM")));
+    check(
+        "pcid_unused",
+        "4.14",
+        busy().host(|host| host.pcid_unused = true),
+        busy(),
+    );
+    check(
+        "pcid_absent",
+        "predates",
+        without_pcid(None),
+        without_pcid(Some("KVM")),
+    );
 }
 
 #[test]
@@ -83,27 +115,47 @@ fn kpti_is_questioned_only_on_an_unaffected_cpu() {
     check("kpti_forced", "pti=on", unaffected(), busy());
     let heavy = Scenario::calling(&[("getppid", 2_000_000)]);
     let words = format!("{:?}", heavy.advice());
-    assert!(["pti=off", "nopti", "mitigations=off"].iter().all(|option| !words.contains(option)));
+    assert!(
+        ["pti=off", "nopti", "mitigations=off"]
+            .iter()
+            .all(|option| !words.contains(option))
+    );
     check(
         "security_decision",
         "security decision",
         heavy,
-        Scenario::calling(&[("getppid", 2_000_000)]).host(|host| host.meltdown_affected = Some(false)),
+        Scenario::calling(&[("getppid", 2_000_000)])
+            .host(|host| host.meltdown_affected = Some(false)),
     );
 }
 
 #[test]
 fn when_kpti_is_not_the_cause_that_comes_first() {
-    check("not_the_cause", "at most", Scenario::calling(&[("read", 9_000)]), Scenario::calling(&[("read", 90_000)]));
-    assert_eq!(busy().host(|host| host.kpti = KptiState::Off).advice()[0].id, "not_the_cause");
+    check(
+        "not_the_cause",
+        "at most",
+        Scenario::calling(&[("read", 9_000)]),
+        Scenario::calling(&[("read", 90_000)]),
+    );
+    assert_eq!(
+        busy().host(|host| host.kpti = KptiState::Off).advice()[0].id,
+        "not_the_cause"
+    );
 }
 
 #[test]
 fn a_dominant_syscall_gets_the_cure_that_suits_it() {
-    let writing =
-        |each: u64| Scenario::calling(&[("write", 200_000)]).server(|server| server.io_bytes = Some(200_000 * each));
+    let writing = |each: u64| {
+        Scenario::calling(&[("write", 200_000)])
+            .server(|server| server.io_bytes = Some(200_000 * each))
+    };
     check("larger_io", "512 B each", writing(512), writing(65_536));
-    check("small_io_in_guest", "SR-IOV", writing(512), writing(512).host(|host| host.virtualized = Some(false)));
+    check(
+        "small_io_in_guest",
+        "SR-IOV",
+        writing(512),
+        writing(512).host(|host| host.virtualized = Some(false)),
+    );
     check(
         "batching",
         "sys_enter_write -p 7",
@@ -111,27 +163,73 @@ fn a_dominant_syscall_gets_the_cure_that_suits_it() {
         writing(512),
     );
     let spread = || Scenario::calling(&[("futex", 70_000), ("openat", 70_000), ("close", 70_000)]);
-    check("futex_contention", "finer locks", Scenario::calling(&[("futex", 200_000)]), spread());
-    check("dominant_syscall", "sys_enter_newstat", Scenario::calling(&[("stat", 200_000)]), spread());
+    check(
+        "futex_contention",
+        "finer locks",
+        Scenario::calling(&[("futex", 200_000)]),
+        spread(),
+    );
+    check(
+        "dominant_syscall",
+        "sys_enter_newstat",
+        Scenario::calling(&[("stat", 200_000)]),
+        spread(),
+    );
     let timing = || Scenario::calling(&[("clock_gettime", 200_000)]);
-    check("clock_source", "xen", timing().host(|host| host.clocksource = Some("xen".into())), timing());
+    check(
+        "clock_source",
+        "xen",
+        timing().host(|host| host.clocksource = Some("xen".into())),
+        timing(),
+    );
 }
 
 #[test]
 fn fault_and_switch_storms() {
     let faulting = |faults| Scenario::calling(&[]).server(|server| server.faults = Some(faults));
-    check("fault_storm", "-e page-faults", faulting(100_000), faulting(15_000));
-    let switching = |switches| Scenario::calling(&[]).server(|server| server.switches = Some(switches));
-    check("switch_storm", "-e context-switches", switching(100_000), switching(15_000));
+    check(
+        "fault_storm",
+        "-e page-faults",
+        faulting(100_000),
+        faulting(15_000),
+    );
+    let switching =
+        |switches| Scenario::calling(&[]).server(|server| server.switches = Some(switches));
+    check(
+        "switch_storm",
+        "-e context-switches",
+        switching(100_000),
+        switching(15_000),
+    );
 }
 
 #[test]
 fn huge_pages_for_data_and_for_text() {
-    let large =
-        WorkingSet { referenced_bytes: 80 << 20, data_bytes: 90 << 20, text_bytes: 20 << 20, ..WorkingSet::default() };
+    let large = WorkingSet {
+        referenced_bytes: 80 << 20,
+        data_bytes: 90 << 20,
+        text_bytes: 20 << 20,
+        ..WorkingSet::default()
+    };
     let measured = |set| busy().server(|server| server.working_set = Some(set));
-    check("huge_pages", "80 MiB", measured(large), measured(WorkingSet { data_huge_bytes: 88 << 20, ..large }));
-    check("huge_text", "20 MiB", measured(large), measured(WorkingSet { text_bytes: 1 << 20, ..large }));
+    check(
+        "huge_pages",
+        "80 MiB",
+        measured(large),
+        measured(WorkingSet {
+            data_huge_bytes: 88 << 20,
+            ..large
+        }),
+    );
+    check(
+        "huge_text",
+        "20 MiB",
+        measured(large),
+        measured(WorkingSet {
+            text_bytes: 1 << 20,
+            ..large
+        }),
+    );
     let resident = || busy().server(|server| server.resident_bytes = Some(4 << 30));
     check(
         "huge_pages",
@@ -139,16 +237,20 @@ fn huge_pages_for_data_and_for_text() {
         resident(),
         resident().host(|host| host.huge_pages.transparent = Some("always".into())),
     );
-    let walking = |cycles| {
-        let mut scenario = busy();
-        scenario
-            .sample
-            .cpus
-            .iter_mut()
-            .for_each(|cpu| cpu.counters = vec![reading(Group::ItlbCycles, 1_000_000_000, cycles)]);
-        scenario
-    };
-    check("huge_text", "5.0% of cycles", walking(50_000_000), walking(20_000_000));
+    let walking =
+        |cycles| {
+            let mut scenario = busy();
+            scenario.sample.cpus.iter_mut().for_each(|cpu| {
+                cpu.counters = vec![reading(Group::ItlbCycles, 1_000_000_000, cycles)]
+            });
+            scenario
+        };
+    check(
+        "huge_text",
+        "5.0% of cycles",
+        walking(50_000_000),
+        walking(20_000_000),
+    );
 }
 
 #[test]
@@ -158,7 +260,10 @@ fn a_hit_ratio_that_falls_as_the_rate_rises() {
             syscalls_per_s: 5e3 * f64::from(1 + step),
             llc_hit_pct: 55.0 - fall_pct * f64::from(step),
         };
-        Scenario { trend: (0..9).map(point).collect(), ..busy() }
+        Scenario {
+            trend: (0..9).map(point).collect(),
+            ..busy()
+        }
     };
     check("llc_falls", "54% at 10k/s", trend(1.0), trend(0.3));
 }

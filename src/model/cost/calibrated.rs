@@ -12,30 +12,49 @@ use crate::model::profile::Profile;
 const CODE_UNLIKENESS: Span = Span::new(0.3, 1.0, 2.0);
 
 pub fn prices(profile: &Profile, tlb: Tlb) -> Prices {
-    let mut prices = Prices { basis: Basis::Calibrated, ..published::prices(tlb) };
+    let mut prices = Prices {
+        basis: Basis::Calibrated,
+        ..published::prices(tlb)
+    };
     if let (Tlb::Flushed, Some(per_page_ns)) = (tlb, profile.refill_per_page_ns()) {
         prices.refill = refill_at(prices.refill, per_page_ns);
     }
-    let (whole_ns, code) = (whole_entry_ns(profile), profile.cold_code().filter(|_| tlb == Tlb::Flushed));
+    let (whole_ns, code) = (
+        whole_entry_ns(profile),
+        profile.cold_code().filter(|_| tlb == Tlb::Flushed),
+    );
     let mut priced_ns = whole_ns;
     // A profile shows the cost of page-table switches only as the host was making them.
     if profile.host.kpti == KptiState::On && profile.host.tlb() == tlb {
         prices.entry_ns = match &profile.baseline {
             Some(baseline) => {
-                let noise = (profile.noise_pct().unwrap_or(0.0) + baseline.noise_pct().unwrap_or(0.0)) / 100.0;
+                let noise = (profile.noise_pct().unwrap_or(0.0)
+                    + baseline.noise_pct().unwrap_or(0.0))
+                    / 100.0;
                 prices.basis = Basis::Paired;
-                PerEntry::from_fn(|entry| paired(entry, &whole_ns, &whole_entry_ns(baseline), noise))
+                PerEntry::from_fn(|entry| {
+                    paired(entry, &whole_ns, &whole_entry_ns(baseline), noise)
+                })
             }
             None => {
-                let null_ns = share_of_null(profile, whole_ns[Entry::Null], prices.entry_ns[Entry::Null]);
-                let share = share_beyond_null(tlb, code.map(|(warm_ns, added_ns)| added_ns / (warm_ns + added_ns)));
+                let null_ns =
+                    share_of_null(profile, whole_ns[Entry::Null], prices.entry_ns[Entry::Null]);
+                let share = share_beyond_null(
+                    tlb,
+                    code.map(|(warm_ns, added_ns)| added_ns / (warm_ns + added_ns)),
+                );
                 let beyond_ns = |entry| {
-                    if entry == Entry::Switch { 0.0 } else { (whole_ns[entry] - whole_ns[Entry::Null]).max(0.0) }
+                    if entry == Entry::Switch {
+                        0.0
+                    } else {
+                        (whole_ns[entry] - whole_ns[Entry::Null]).max(0.0)
+                    }
                 };
                 PerEntry::from_fn(|entry| null_ns + share * beyond_ns(entry))
             }
         };
-        priced_ns = PerEntry::from_fn(|entry| (whole_ns[entry] - prices.entry_ns[entry].mid).max(0.0));
+        priced_ns =
+            PerEntry::from_fn(|entry| (whole_ns[entry] - prices.entry_ns[entry].mid).max(0.0));
     }
     prices.cold_code = code.map(|(warm_ns, added_ns)| ColdCode {
         slowdown: CODE_UNLIKENESS * (added_ns / warm_ns),
@@ -47,7 +66,12 @@ pub fn prices(profile: &Profile, tlb: Tlb) -> Prices {
 
 /// An entry that was not timed is taken to cost what a null syscall does, the least that it can.
 pub fn whole_entry_ns(profile: &Profile) -> PerEntry<f64> {
-    PerEntry::from_fn(|entry| profile.entry_ns(entry).or(profile.entry_ns(Entry::Null)).unwrap_or(0.0))
+    PerEntry::from_fn(|entry| {
+        profile
+            .entry_ns(entry)
+            .or(profile.entry_ns(Entry::Null))
+            .unwrap_or(0.0)
+    })
 }
 
 /// The published refill on a host whose page walks are slower or faster: the same pages, at its price.
@@ -64,20 +88,31 @@ fn refill_at(published: Refill, per_page_ns: f64) -> Refill {
 
 /// KPTI's part of a timed null syscall: what is left after the call itself and the other mitigations.
 fn share_of_null(profile: &Profile, whole_ns: f64, published_ns: Span) -> Span {
-    let is_active =
-        |words: &str| profile.host.mitigations.values().any(|s| s.starts_with("Mitigation") && s.contains(words));
-    let others = OTHER_MITIGATIONS_NS.iter().filter(|(words, _)| is_active(words));
+    let is_active = |words: &str| {
+        profile
+            .host
+            .mitigations
+            .values()
+            .any(|s| s.starts_with("Mitigation") && s.contains(words))
+    };
+    let others = OTHER_MITIGATIONS_NS
+        .iter()
+        .filter(|(words, _)| is_active(words));
     let others_ns = others.fold(Span::default(), |sum, (_, ns)| sum + *ns);
     let most_ns = (whole_ns - FASTEST_SYSCALL_NS).max(0.0);
     // A slow host's own call is slow too, so it is allowed a share as well as a fixed time.
-    let left =
-        |call_ns: f64, call_share: f64, others_ns: f64| whole_ns - call_ns.max(whole_ns * call_share) - others_ns;
+    let left = |call_ns: f64, call_share: f64, others_ns: f64| {
+        whole_ns - call_ns.max(whole_ns * call_share) - others_ns
+    };
     Span::new(
         left(2.0 * FASTEST_SYSCALL_NS, 0.3, others_ns.high),
         left(1.2 * FASTEST_SYSCALL_NS, 0.1, others_ns.mid),
         most_ns - others_ns.low,
     )
-    .zip(Span::new(0.8 * published_ns.low, published_ns.low, published_ns.mid), |ns, least| ns.max(least).min(most_ns))
+    .zip(
+        Span::new(0.8 * published_ns.low, published_ns.low, published_ns.mid),
+        |ns, least| ns.max(least).min(most_ns),
+    )
 }
 
 /// KPTI's part of what an entry takes beyond a null syscall. With the TLB flushed, the kernel misses
@@ -97,8 +132,16 @@ fn paired(entry: Entry, with_ns: &PerEntry<f64>, without_ns: &PerEntry<f64>, noi
     const UNLIKENESS: f64 = 0.25;
     let added = |entry: Entry| with_ns[entry] - without_ns[entry];
     // No entry can escape the two page-table switches of a null syscall; a context switch is no entry.
-    let least_ns = if entry == Entry::Switch { 0.0 } else { added(Entry::Null).max(0.0) };
+    let least_ns = if entry == Entry::Switch {
+        0.0
+    } else {
+        added(Entry::Null).max(0.0)
+    };
     let mid = added(entry).max(least_ns);
     let doubt_ns = mid * UNLIKENESS + with_ns[entry] * noise;
-    Span::new((mid - doubt_ns).max(least_ns * (1.0 - UNLIKENESS)), mid, mid + doubt_ns)
+    Span::new(
+        (mid - doubt_ns).max(least_ns * (1.0 - UNLIKENESS)),
+        mid,
+        mid + doubt_ns,
+    )
 }

@@ -64,7 +64,12 @@ pub struct CostModel {
 
 impl CostModel {
     pub fn new(host: &Host, profile: Option<&Profile>) -> Self {
-        let prices = |tlb| profile.map_or_else(|| published::prices(tlb), |profile| calibrated::prices(profile, tlb));
+        let prices = |tlb| {
+            profile.map_or_else(
+                || published::prices(tlb),
+                |profile| calibrated::prices(profile, tlb),
+            )
+        };
         Self {
             kpti: host.kpti,
             tlb: host.tlb(),
@@ -84,12 +89,20 @@ impl CostModel {
     /// Where KPTI's state is unknown, the what-ifs take the workload as running without it.
     pub fn charges(&self, workload: &Workload) -> Charges {
         let is_on = self.kpti == KptiState::On;
-        let today = if is_on { self.prices(self.tlb).already_paid(workload) } else { Charge::default() };
+        let today = if is_on {
+            self.prices(self.tlb).already_paid(workload)
+        } else {
+            Charge::default()
+        };
         let what_if = |tlb| match is_on && tlb == self.tlb {
             true => today,
             false => self.prices(tlb).would_pay(workload, today.ns),
         };
-        Charges { today, if_kept: what_if(Tlb::Kept), if_flushed: what_if(Tlb::Flushed) }
+        Charges {
+            today,
+            if_kept: what_if(Tlb::Kept),
+            if_flushed: what_if(Tlb::Flushed),
+        }
     }
 
     /// Moves today's cost, within its range, toward what measured walk cycles say of it.
@@ -98,6 +111,12 @@ impl CostModel {
             return cost_ns;
         }
         let from_walks_ns = published::cost_from_walks_ns(entries, busy_ns * walk_pct / 100.0);
-        Span { mid: (cost_ns.mid * from_walks_ns).sqrt().max(cost_ns.low).min(cost_ns.high), ..cost_ns }
+        Span {
+            mid: (cost_ns.mid * from_walks_ns)
+                .sqrt()
+                .max(cost_ns.low)
+                .min(cost_ns.high),
+            ..cost_ns
+        }
     }
 }

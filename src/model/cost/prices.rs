@@ -26,7 +26,10 @@ pub struct Workload {
 impl Workload {
     /// One busy second with so many syscalls in it.
     pub fn of_syscalls(per_s: f64) -> Self {
-        let mut workload = Self { busy_ns: 1e9, ..Self::default() };
+        let mut workload = Self {
+            busy_ns: 1e9,
+            ..Self::default()
+        };
         workload.entries[Entry::Null] = per_s;
         workload
     }
@@ -61,46 +64,79 @@ struct Average<'a> {
 impl Prices {
     /// KPTI's part of a workload that was measured with KPTI on: `c * r1`.
     pub fn already_paid(&self, workload: &Workload) -> Charge {
-        let Some(average) = self.average(workload) else { return Charge::default() };
+        let Some(average) = self.average(workload) else {
+            return Charge::default();
+        };
         let period_ns = workload.busy_ns / average.entries;
         let refill_after = average.refill_by_gap();
         // The gap without KPTI and the refill that it brings must together fill what is left of the period.
         let left_ns = (period_ns - average.list_ns.mid).max(0.0);
-        let (mut short_ns, mut long_ns) = ((left_ns - refill_after(Span::exactly(left_ns)).mid).max(0.0), left_ns);
+        let (mut short_ns, mut long_ns) = (
+            (left_ns - refill_after(Span::exactly(left_ns)).mid).max(0.0),
+            left_ns,
+        );
         while long_ns - short_ns > 1e-3 * long_ns.max(1.0) {
             let gap_ns = (short_ns + long_ns) / 2.0;
-            *if gap_ns + refill_after(Span::exactly(gap_ns)).mid > left_ns { &mut long_ns } else { &mut short_ns } =
-                gap_ns;
+            *if gap_ns + refill_after(Span::exactly(gap_ns)).mid > left_ns {
+                &mut long_ns
+            } else {
+                &mut short_ns
+            } = gap_ns;
         }
         let refill_ns = refill_after(Span::exactly(long_ns));
-        let loss = (average.list_ns + refill_ns).map(|cost| (cost / period_ns).min(cost / (cost + FASTEST_SYSCALL_NS)));
+        let loss = (average.list_ns + refill_ns)
+            .map(|cost| (cost / period_ns).min(cost / (cost + FASTEST_SYSCALL_NS)));
         average.charge(loss, refill_ns.mid)
     }
 
     /// What a workload would lose at these prices, once `paid_ns` is taken out: `c*r0 / (1 + c*r0)`.
     pub fn would_pay(&self, workload: &Workload, paid_ns: Span) -> Charge {
-        let Some(average) = self.average(workload) else { return Charge::default() };
-        let gap_ns = paid_ns.map(|paid| ((workload.busy_ns - paid) / average.entries).max(FASTEST_SYSCALL_NS));
+        let Some(average) = self.average(workload) else {
+            return Charge::default();
+        };
+        let gap_ns = paid_ns
+            .map(|paid| ((workload.busy_ns - paid) / average.entries).max(FASTEST_SYSCALL_NS));
         let refill_ns = average.refill_by_gap()(gap_ns);
-        average.charge((average.list_ns + refill_ns).zip(gap_ns, |cost, gap| cost / (cost + gap)), refill_ns.mid)
+        average.charge(
+            (average.list_ns + refill_ns).zip(gap_ns, |cost, gap| cost / (cost + gap)),
+            refill_ns.mid,
+        )
     }
 
     fn average<'a>(&'a self, workload: &'a Workload) -> Option<Average<'a>> {
         let entries = workload.entries.sum();
-        let total_ns = workload.entries.iter().fold(Span::default(), |sum, (entry, n)| sum + self.entry_ns[entry] * n);
+        let total_ns = workload
+            .entries
+            .iter()
+            .fold(Span::default(), |sum, (entry, n)| {
+                sum + self.entry_ns[entry] * n
+            });
         let list_ns = total_ns.map(|ns| (ns / entries).max(0.0));
-        (entries > 0.0 && workload.busy_ns > 0.0).then_some(Average { prices: self, workload, entries, list_ns })
+        (entries > 0.0 && workload.busy_ns > 0.0).then_some(Average {
+            prices: self,
+            workload,
+            entries,
+            list_ns,
+        })
     }
 }
 
 impl Average<'_> {
     /// Refill per entry, given the time between entries without KPTI.
     fn refill_by_gap(&self) -> impl Fn(Span) -> Span {
-        let cold_code = self.prices.cold_code.as_ref().map(|cold| cold.by_gap(&self.workload.entries));
+        let cold_code = self
+            .prices
+            .cold_code
+            .as_ref()
+            .map(|cold| cold.by_gap(&self.workload.entries));
         move |gap_ns| {
             let gap_ns = gap_ns.map(|gap| gap.max(FASTEST_SYSCALL_NS));
-            let code_ns = cold_code.as_ref().map_or(Span::default(), |after| after(gap_ns));
-            self.prices.refill.after(gap_ns, code_ns, self.workload.tlb_entries)
+            let code_ns = cold_code
+                .as_ref()
+                .map_or(Span::default(), |after| after(gap_ns));
+            self.prices
+                .refill
+                .after(gap_ns, code_ns, self.workload.tlb_entries)
         }
     }
 
@@ -110,9 +146,18 @@ impl Average<'_> {
         loss.high = loss.high.min(loss.low * WIDEST_RANGE);
         let spread = 1.0 + self.workload.count_error;
         let widen = spread.min((WIDEST_SAMPLED_RANGE * loss.low / loss.high).sqrt());
-        let (low, high) = ((loss.low / widen).min(loss.mid / spread), (loss.high * widen).max(loss.mid * spread));
-        let ns = Span::new(low, loss.mid, high).map(|loss| loss.min(MOST_LOSS)) * self.workload.busy_ns;
-        let list_share = ns.mid / (self.entries * (self.list_ns.mid + refill_ns)).max(f64::MIN_POSITIVE);
-        Charge { ns, list_share, refill_ns: refill_ns * list_share }
+        let (low, high) = (
+            (loss.low / widen).min(loss.mid / spread),
+            (loss.high * widen).max(loss.mid * spread),
+        );
+        let ns =
+            Span::new(low, loss.mid, high).map(|loss| loss.min(MOST_LOSS)) * self.workload.busy_ns;
+        let list_share =
+            ns.mid / (self.entries * (self.list_ns.mid + refill_ns)).max(f64::MIN_POSITIVE);
+        Charge {
+            ns,
+            list_share,
+            refill_ns: refill_ns * list_share,
+        }
     }
 }

@@ -41,8 +41,10 @@ const FLUSHED_REFILL: Refill = Refill {
 /// Other mitigations that lengthen every entry, by the words that the kernel reports them with.
 /// Clearing CPU buffers takes 458-610 cycles (Behrens). Legacy IBRS writes an MSR on the way in and
 /// out; no source times that alone, so it is taken to cost the same.
-pub const OTHER_MITIGATIONS_NS: [(&str, Span); 2] =
-    [("Clear CPU buffers", Span::new(130.0, 220.0, 300.0)), ("Mitigation: IBRS", Span::new(130.0, 220.0, 600.0))];
+pub const OTHER_MITIGATIONS_NS: [(&str, Span); 2] = [
+    ("Clear CPU buffers", Span::new(130.0, 220.0, 300.0)),
+    ("Mitigation: IBRS", Span::new(130.0, 220.0, 600.0)),
+];
 
 pub fn prices(tlb: Tlb) -> Prices {
     let (syscall_ns, fault_ns, refill) = match tlb {
@@ -50,8 +52,19 @@ pub fn prices(tlb: Tlb) -> Prices {
         Tlb::Flushed => (FLUSHED_SYSCALL_NS, FLUSHED_FAULT_NS, FLUSHED_REFILL),
     };
     // Nobody has timed a switch or an interrupt alone. Gregg counts a switch as a syscall.
-    let entry_ns = PerEntry::from_fn(|entry| if entry == Entry::Fault { fault_ns } else { syscall_ns });
-    Prices { entry_ns, refill, cold_code: None, basis: Basis::Published }
+    let entry_ns = PerEntry::from_fn(|entry| {
+        if entry == Entry::Fault {
+            fault_ns
+        } else {
+            syscall_ns
+        }
+    });
+    Prices {
+        entry_ns,
+        refill,
+        cold_code: None,
+        basis: Basis::Published,
+    }
 }
 
 /// In s1bench without PCID, the loss is close to the page-table switches plus this share of walk time.

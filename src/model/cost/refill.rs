@@ -23,11 +23,18 @@ impl Refill {
 
     /// `code_ns` is what a calibration says of the near pages; the larger figure counts.
     pub fn after(&self, gap_ns: Span, code_ns: Span, tlb_entries: Option<f64>) -> Span {
-        let near = Self::NEAR_SHARE.zip(gap_ns, |share, gap| share * gap).zip(self.near_ns, f64::min);
-        let far = self.far_share.zip(gap_ns, |share, gap| share * gap * gap / (gap + self.knee_ns));
+        let near = Self::NEAR_SHARE
+            .zip(gap_ns, |share, gap| share * gap)
+            .zip(self.near_ns, f64::min);
+        let far = self.far_share.zip(gap_ns, |share, gap| {
+            share * gap * gap / (gap + self.knee_ns)
+        });
         let refill = near.zip(code_ns, f64::max) + far.zip(self.far_ns, f64::min);
         match tlb_entries {
-            Some(entries) => refill.zip(Span::new(0.5, 1.0, 2.0) * (entries * self.per_page_ns), f64::min),
+            Some(entries) => refill.zip(
+                Span::new(0.5, 1.0, 2.0) * (entries * self.per_page_ns),
+                f64::min,
+            ),
             None => refill,
         }
     }
@@ -48,10 +55,18 @@ impl ColdCode {
     /// The cost per entry of this mix, given the gap. A fault or an interrupt breaks into a loop, so
     /// only syscalls count.
     pub fn by_gap(&self, entries: &PerEntry<f64>) -> impl Fn(Span) -> Span {
-        let priced_ns = entries.iter().map(|(entry, count)| count * self.priced_ns[entry]).sum::<f64>() / entries.sum();
+        let priced_ns = entries
+            .iter()
+            .map(|(entry, count)| count * self.priced_ns[entry])
+            .sum::<f64>()
+            / entries.sum();
         let most_ns = self.most_ns * (entries.syscalls() / entries.sum());
         move |gap_ns| {
-            self.slowdown.zip(gap_ns, |slowdown, gap| slowdown * (gap - priced_ns).max(0.0)).zip(most_ns, f64::min)
+            self.slowdown
+                .zip(gap_ns, |slowdown, gap| {
+                    slowdown * (gap - priced_ns).max(0.0)
+                })
+                .zip(most_ns, f64::min)
         }
     }
 }

@@ -24,7 +24,11 @@ impl Span {
 
     /// Combines low with low, mid with mid and high with high.
     pub fn zip(self, other: Self, each: impl Fn(f64, f64) -> f64) -> Self {
-        Self::new(each(self.low, other.low), each(self.mid, other.mid), each(self.high, other.high))
+        Self::new(
+            each(self.low, other.low),
+            each(self.mid, other.mid),
+            each(self.high, other.high),
+        )
     }
 
     /// Stretches the bounds, where needed, to hold the guess.

@@ -20,7 +20,10 @@ fn a_what_if_takes_todays_cost_out_first() {
     let prices = published::prices(Tlb::Flushed);
     let today = prices.already_paid(&workload);
     let again = prices.would_pay(&workload, today.ns);
-    assert!((loss(again).mid - loss(today).mid).abs() < 0.005, "{today:?} {again:?}");
+    assert!(
+        (loss(again).mid - loss(today).mid).abs() < 0.005,
+        "{today:?} {again:?}"
+    );
     assert!(loss(prices.would_pay(&workload, Span::default())).mid < loss(today).mid - 0.05);
 }
 
@@ -29,8 +32,22 @@ fn a_small_working_set_costs_less_and_sampling_widens_the_range() {
     let prices = published::prices(Tlb::Flushed);
     let unknown = Workload::of_syscalls(5e3);
     let plain = prices.already_paid(&unknown).ns;
-    assert!(prices.already_paid(&Workload { tlb_entries: Some(8.0), ..unknown }).ns.mid < plain.mid / 3.0);
-    let sampled = prices.already_paid(&Workload { count_error: 0.2, ..unknown }).ns;
+    assert!(
+        prices
+            .already_paid(&Workload {
+                tlb_entries: Some(8.0),
+                ..unknown
+            })
+            .ns
+            .mid
+            < plain.mid / 3.0
+    );
+    let sampled = prices
+        .already_paid(&Workload {
+            count_error: 0.2,
+            ..unknown
+        })
+        .ns;
     assert!(sampled.low < plain.low && sampled.high > plain.high && sampled.mid == plain.mid);
 }
 
@@ -38,7 +55,8 @@ fn a_small_working_set_costs_less_and_sampling_widens_the_range() {
 fn walk_cycles_move_the_guess_within_its_range() {
     let model = CostModel::new(&host(KptiState::On, false), None);
     let cost = model.charges(&Workload::of_syscalls(237e3)).today.ns;
-    let [calm, walking] = [0.5, 25.0].map(|walk_pct| model.weigh_walks(cost, 237e3, 1e9, walk_pct).mid);
+    let [calm, walking] =
+        [0.5, 25.0].map(|walk_pct| model.weigh_walks(cost, 237e3, 1e9, walk_pct).mid);
     assert!(cost.low <= calm && calm < cost.mid && cost.mid < walking && walking <= cost.high);
 }
 
@@ -46,8 +64,13 @@ fn walk_cycles_move_the_guess_within_its_range() {
 fn one_boot_does_not_charge_kpti_for_other_mitigations() {
     let plain = host(KptiState::On, true);
     let mut clearing = plain.clone();
-    clearing.mitigations.insert("mds".into(), "Mitigation: Clear CPU buffers; SMT vulnerable".into());
-    let price = |host, null_ns| calibrated::prices(&profile(host, null_ns, 10.0), Tlb::Kept).entry_ns[Entry::Null];
+    clearing.mitigations.insert(
+        "mds".into(),
+        "Mitigation: Clear CPU buffers; SMT vulnerable".into(),
+    );
+    let price = |host, null_ns| {
+        calibrated::prices(&profile(host, null_ns, 10.0), Tlb::Kept).entry_ns[Entry::Null]
+    };
     assert!((price(&plain, 215.0).mid - price(&clearing, 435.0).mid).abs() < 10.0);
     assert!(price(&plain, 215.0).high <= 215.0);
 }
@@ -60,8 +83,17 @@ fn a_pair_of_boots_prices_each_kind_by_its_own_difference() {
     paired.entries.get_mut(&Entry::Socket).unwrap().ns += 500.0;
     let model = CostModel::new(&here, Some(&paired));
     let prices = model.prices(Tlb::Flushed);
-    assert_eq!((prices.entry_ns[Entry::Null].mid, prices.entry_ns[Entry::Socket].mid), (300.0, 800.0));
-    assert_eq!((prices.basis, model.prices(Tlb::Kept).basis), (Basis::Paired, Basis::Calibrated));
+    assert_eq!(
+        (
+            prices.entry_ns[Entry::Null].mid,
+            prices.entry_ns[Entry::Socket].mid
+        ),
+        (300.0, 800.0)
+    );
+    assert_eq!(
+        (prices.basis, model.prices(Tlb::Kept).basis),
+        (Basis::Paired, Basis::Calibrated)
+    );
 }
 
 proptest! {

@@ -19,10 +19,15 @@ pub struct Pair {
 
 impl Pair {
     /// A process that was absent from one side did nothing there.
-    const ABSENT: Self = Self { before: Some(0.0), after: Some(0.0) };
+    const ABSENT: Self = Self {
+        before: Some(0.0),
+        after: Some(0.0),
+    };
 
     pub fn difference(self) -> f64 {
-        self.after.zip(self.before).map_or(0.0, |(after, before)| after - before)
+        self.after
+            .zip(self.before)
+            .map_or(0.0, |(after, before)| after - before)
     }
 
     pub fn ratio(self) -> Option<f64> {
@@ -30,13 +35,20 @@ impl Pair {
     }
 
     fn add(&mut self, is_after: bool, amount: Option<f64>) {
-        let side = if is_after { &mut self.after } else { &mut self.before };
+        let side = if is_after {
+            &mut self.after
+        } else {
+            &mut self.before
+        };
         *side = side.zip(amount).map(|(sum, amount)| sum + amount);
     }
 
     /// Moved by at least half as much again, and by `least` in all.
     pub fn has_moved(self, least: f64) -> bool {
-        self.difference().abs() >= least && self.ratio().is_none_or(|ratio| !(1.0 / 1.5..1.5).contains(&ratio))
+        self.difference().abs() >= least
+            && self
+                .ratio()
+                .is_none_or(|ratio| !(1.0 / 1.5..1.5).contains(&ratio))
     }
 }
 
@@ -57,20 +69,31 @@ pub struct SyscallMove {
 
 /// A login session or a container gets a new cgroup each time, so a name's cgroups are told apart
 /// only where the same ones are on both sides.
-fn cgroup_on_both_sides(row: &Row, other: &rustc_hash::FxHashSet<(String, String)>) -> Option<String> {
+fn cgroup_on_both_sides(
+    row: &Row,
+    other: &rustc_hash::FxHashSet<(String, String)>,
+) -> Option<String> {
     let key = name_and_cgroup(row)?;
     other.contains(&key).then_some(key.1)
 }
 
 fn name_and_cgroup(row: &Row) -> Option<(String, String)> {
-    Some((row.name().into_owned(), cgroup::short_name(row.process()?.who.cgroup.as_deref()?)))
+    Some((
+        row.name().into_owned(),
+        cgroup::short_name(row.process()?.who.cgroup.as_deref()?),
+    ))
 }
 
 pub fn find(before: &Summary, after: &Summary) -> (Vec<ProcessMove>, Vec<SyscallMove>) {
     let mut processes: BTreeMap<(String, Option<String>), (Pair, Pair)> = BTreeMap::new();
     let mut syscalls: BTreeMap<(String, &str), Pair> = BTreeMap::new();
     for (side, other, is_after) in [(before, after, false), (after, before, true)] {
-        let others = other.report.processes.iter().filter_map(name_and_cgroup).collect();
+        let others = other
+            .report
+            .processes
+            .iter()
+            .filter_map(name_and_cgroup)
+            .collect();
         for row in &side.report.processes {
             let key = (row.name().into_owned(), cgroup_on_both_sides(row, &others));
             let (cpu_pct, calls) = processes.entry(key).or_insert((Pair::ABSENT, Pair::ABSENT));
@@ -84,13 +107,26 @@ pub fn find(before: &Summary, after: &Summary) -> (Vec<ProcessMove>, Vec<Syscall
             }
         }
     }
-    let process = |((name, cgroup), (cpu_pct, syscalls_per_s))| ProcessMove { name, cgroup, cpu_pct, syscalls_per_s };
-    let syscall = |((process, name), per_s): ((String, &str), Pair)| SyscallMove { process, name: name.into(), per_s };
+    let process = |((name, cgroup), (cpu_pct, syscalls_per_s))| ProcessMove {
+        name,
+        cgroup,
+        cpu_pct,
+        syscalls_per_s,
+    };
+    let syscall = |((process, name), per_s): ((String, &str), Pair)| SyscallMove {
+        process,
+        name: name.into(),
+        per_s,
+    };
     // A percent of a CPU weighs as much as a thousand calls a second.
-    let weight = |moved: &ProcessMove| moved.cpu_pct.difference().abs() + moved.syscalls_per_s.difference().abs() / 1e3;
+    let weight = |moved: &ProcessMove| {
+        moved.cpu_pct.difference().abs() + moved.syscalls_per_s.difference().abs() / 1e3
+    };
     (
         largest(processes.into_iter().map(process).collect(), weight),
-        largest(syscalls.into_iter().map(syscall).collect(), |moved| moved.per_s.difference().abs() / 1e3),
+        largest(syscalls.into_iter().map(syscall).collect(), |moved| {
+            moved.per_s.difference().abs() / 1e3
+        }),
     )
 }
 

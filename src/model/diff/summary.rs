@@ -51,25 +51,57 @@ impl Summarizer {
     pub fn add(&mut self, mut sample: Sample) {
         let elapsed_s = sample.elapsed_ns as f64 / 1e9;
         let cpu_s = |process: &ProcessSample| process.cpu_ns.unwrap_or(0) as f64 / 1e9;
-        let is_recorder = |process: &ProcessSample| &*process.who.name == "kptitop" && cpu_s(process) < 0.5 * elapsed_s;
-        let recorder_s: f64 = sample.processes.iter().filter(|process| is_recorder(process)).map(cpu_s).sum();
+        let is_recorder = |process: &ProcessSample| {
+            &*process.who.name == "kptitop" && cpu_s(process) < 0.5 * elapsed_s
+        };
+        let recorder_s: f64 = sample
+            .processes
+            .iter()
+            .filter(|process| is_recorder(process))
+            .map(cpu_s)
+            .sum();
         sample.processes.retain(|process| !is_recorder(process));
-        let selected = sample.cpus.iter().filter(|cpu| sample.scope.has_cpu(cpu.cpu));
+        let selected = sample
+            .cpus
+            .iter()
+            .filter(|cpu| sample.scope.has_cpu(cpu.cpu));
         let busy_s = match sample.scope.processes {
             Some(_) => sample.processes.iter().map(cpu_s).sum(),
-            None => {
-                (selected.filter_map(|cpu| cpu.busy_ns).map(|ns| ns as f64 / 1e9).sum::<f64>() - recorder_s).max(0.0)
-            }
+            None => (selected
+                .filter_map(|cpu| cpu.busy_ns)
+                .map(|ns| ns as f64 / 1e9)
+                .sum::<f64>()
+                - recorder_s)
+                .max(0.0),
         };
-        let calls = sample.processes.iter().filter_map(ProcessSample::total_calls).map(|calls| calls as f64).sum();
-        self.steps.push(Step { elapsed_s, cpu_s: busy_s, work: calls });
+        let calls = sample
+            .processes
+            .iter()
+            .filter_map(ProcessSample::total_calls)
+            .map(|calls| calls as f64)
+            .sum();
+        self.steps.push(Step {
+            elapsed_s,
+            cpu_s: busy_s,
+            work: calls,
+        });
         let mut metered: FxHashMap<&Arc<str>, Step> = FxHashMap::default();
-        for (process, bytes) in sample.processes.iter().filter_map(|process| Some((process, process.io_bytes?))) {
-            let step = metered.entry(&process.who.name).or_insert(Step { elapsed_s, ..Step::default() });
+        for (process, bytes) in sample
+            .processes
+            .iter()
+            .filter_map(|process| Some((process, process.io_bytes?)))
+        {
+            let step = metered.entry(&process.who.name).or_insert(Step {
+                elapsed_s,
+                ..Step::default()
+            });
             (step.cpu_s, step.work) = (step.cpu_s + cpu_s(process), step.work + bytes as f64);
         }
-        metered.into_iter().for_each(|(name, step)| self.io_steps.entry(name.clone()).or_default().push(step));
-        self.null_syscall_ns.extend(sample.probe.null_syscall_ns.map(f64::from));
+        metered
+            .into_iter()
+            .for_each(|(name, step)| self.io_steps.entry(name.clone()).or_default().push(step));
+        self.null_syscall_ns
+            .extend(sample.probe.null_syscall_ns.map(f64::from));
         self.merger.add(sample);
     }
 
@@ -107,5 +139,11 @@ pub(super) fn noise(steps: &[Step], figure: impl Fn(Step) -> f64) -> f64 {
     if count < 2.0 || !mean.is_normal() {
         return 0.0;
     }
-    (figures.iter().map(|figure| (figure / mean - 1.0).powi(2)).sum::<f64>() / (count - 1.0) / count).sqrt()
+    (figures
+        .iter()
+        .map(|figure| (figure / mean - 1.0).powi(2))
+        .sum::<f64>()
+        / (count - 1.0)
+        / count)
+        .sqrt()
 }

@@ -23,7 +23,9 @@ impl GroupBy {
         match self {
             Self::Command => row.name().into_owned(),
             Self::Cgroup => {
-                let path = row.process().and_then(|process| process.who.cgroup.as_deref());
+                let path = row
+                    .process()
+                    .and_then(|process| process.who.cgroup.as_deref());
                 path.map_or_else(|| "(unknown)".into(), cgroup::short_name)
             }
         }
@@ -43,7 +45,13 @@ impl Report {
         for row in &self.processes {
             members.entry(by.name_of(row)).or_default().push(row);
         }
-        dearest_first(members.into_iter().map(|(name, rows)| sum_rows(name, &rows)).collect(), self.lead)
+        dearest_first(
+            members
+                .into_iter()
+                .map(|(name, rows)| sum_rows(name, &rows))
+                .collect(),
+            self.lead,
+        )
     }
 
     /// A row for each syscall that these processes make, dearest first.
@@ -56,10 +64,17 @@ impl Report {
         }
         let mut tallies: FxHashMap<&str, Tally> = FxHashMap::default();
         for row in processes {
-            let quality = row.syscalls_per_s.as_ref().map_or(Quality::Partial, |rate| rate.quality);
+            let quality = row
+                .syscalls_per_s
+                .as_ref()
+                .map_or(Quality::Partial, |rate| rate.quality);
             for rate in &row.syscalls {
                 let tally = tallies.entry(&rate.name).or_insert_with(|| Tally {
-                    sum: SyscallRate { name: rate.name.clone(), per_s: 0.0, cost_cpu_pct: 0.0 },
+                    sum: SyscallRate {
+                        name: rate.name.clone(),
+                        per_s: 0.0,
+                        cost_cpu_pct: 0.0,
+                    },
                     quality,
                     callers: 0,
                     top: (0.0, row),
@@ -74,7 +89,15 @@ impl Report {
         }
         let row = |tally: Tally| {
             let (name, top_caller) = (tally.sum.name.clone(), tally.top.1.name().into_owned());
-            self.rate_row(Subject::Syscall { name, top_caller, callers: tally.callers }, &tally.sum, tally.quality)
+            self.rate_row(
+                Subject::Syscall {
+                    name,
+                    top_caller,
+                    callers: tally.callers,
+                },
+                &tally.sum,
+                tally.quality,
+            )
         };
         let mut rows: Vec<Row> = tallies.into_values().map(row).collect();
         rows.sort_by(|a, b| a.name().cmp(&b.name()));
@@ -85,15 +108,30 @@ impl Report {
     pub fn callers_of(&self, syscall: &str) -> Vec<Row> {
         let caller = |row: &Row| {
             let rate = row.syscalls.iter().find(|rate| rate.name == syscall)?;
-            Some(self.rate_row(row.subject.clone(), rate, row.syscalls_per_s.as_ref().ok()?.quality))
+            Some(self.rate_row(
+                row.subject.clone(),
+                rate,
+                row.syscalls_per_s.as_ref().ok()?.quality,
+            ))
         };
-        dearest_first(self.processes.iter().filter_map(caller).collect(), self.lead)
+        dearest_first(
+            self.processes.iter().filter_map(caller).collect(),
+            self.lead,
+        )
     }
 
     fn rate_row(&self, subject: Subject, rate: &SyscallRate, quality: Quality) -> Row {
-        let mut row = Row { syscalls_per_s: measured(rate.per_s, quality), ..Row::empty(subject) };
+        let mut row = Row {
+            syscalls_per_s: measured(rate.per_s, quality),
+            ..Row::empty(subject)
+        };
         let cost = self.total.cost(self.lead).clone();
-        let cost = cost.map(|total| Estimate { cpu_pct: rate.cost_cpu_pct, loss_pct: None, quality, ..total });
+        let cost = cost.map(|total| Estimate {
+            cpu_pct: rate.cost_cpu_pct,
+            loss_pct: None,
+            quality,
+            ..total
+        });
         match self.lead {
             Lead::Today => row.kpti = cost,
             Lead::WhatIf(Tlb::Kept) => row.if_pcid = cost,
@@ -104,9 +142,15 @@ impl Report {
 }
 
 fn sum_rows(name: String, rows: &[&Row]) -> Row {
-    let mut sum = Row::empty(Subject::Group { name, members: rows.len() });
+    let mut sum = Row::empty(Subject::Group {
+        name,
+        members: rows.len(),
+    });
     let total = |field: fn(&Row) -> &crate::model::value::Value| {
-        rows.iter().map(|row| field(row).clone()).reduce(|a, b| add(&a, &b)).unwrap_or(Err(super::NOT_FOR_THIS_ROW))
+        rows.iter()
+            .map(|row| field(row).clone())
+            .reduce(|a, b| add(&a, &b))
+            .unwrap_or(Err(super::NOT_FOR_THIS_ROW))
     };
     sum.busy_pct = total(|row| &row.busy_pct);
     sum.syscalls_per_s = total(|row| &row.syscalls_per_s);
@@ -118,8 +162,12 @@ fn sum_rows(name: String, rows: &[&Row]) -> Row {
     sum.if_pcid = sum_costs(rows, |row| &row.if_pcid, busy_pct);
     sum.if_no_pcid = sum_costs(rows, |row| &row.if_no_pcid, busy_pct);
     if is_sampled_and_mostly_seen(rows, busy_pct) {
-        sum.syscalls_per_s.iter_mut().for_each(|rate| rate.quality = Quality::Sampled);
-        let costs = [&mut sum.kpti, &mut sum.if_pcid, &mut sum.if_no_pcid].into_iter().flatten();
+        sum.syscalls_per_s
+            .iter_mut()
+            .for_each(|rate| rate.quality = Quality::Sampled);
+        let costs = [&mut sum.kpti, &mut sum.if_pcid, &mut sum.if_no_pcid]
+            .into_iter()
+            .flatten();
         costs.for_each(|cost| cost.quality = cost.quality.min(Quality::Sampled));
     }
     let mut by_name: std::collections::BTreeMap<&Cow<str>, (f64, f64)> = Default::default();
@@ -138,7 +186,11 @@ fn sum_rows(name: String, rows: &[&Row]) -> Row {
 }
 
 fn is_sampled_and_mostly_seen(rows: &[&Row], busy_pct: f64) -> bool {
-    let quality = |row: &Row| row.syscalls_per_s.as_ref().map_or(Quality::Partial, |rate| rate.quality);
+    let quality = |row: &Row| {
+        row.syscalls_per_s
+            .as_ref()
+            .map_or(Quality::Partial, |rate| rate.quality)
+    };
     let unseen = rows.iter().filter(|row| quality(row) == Quality::Partial);
     rows.iter().any(|row| quality(row) == Quality::Sampled)
         && unseen.filter_map(|row| number(&row.busy_pct)).sum::<f64>() <= MOSTLY_UNSEEN * busy_pct
@@ -147,20 +199,31 @@ fn is_sampled_and_mostly_seen(rows: &[&Row], busy_pct: f64) -> bool {
 fn sum_costs(rows: &[&Row], cost: fn(&Row) -> &Cost, busy_pct: f64) -> Cost {
     let known = || rows.iter().filter_map(|row| cost(row).as_ref().ok());
     let Some(first) = known().next() else {
-        return rows.first().map_or(Err(super::NOT_FOR_THIS_ROW), |row| cost(row).clone());
+        return rows
+            .first()
+            .map_or(Err(super::NOT_FOR_THIS_ROW), |row| cost(row).clone());
     };
     // A member too idle to have a range of its own adds its best guess to both bounds.
     let with_range = |estimate: &Estimate| match estimate.loss_pct {
         Some(loss) if loss.mid > 0.0 => loss * (estimate.cpu_pct / loss.mid),
         _ => Span::exactly(estimate.cpu_pct),
     };
-    let cpu_pct = known().map(with_range).fold(Span::default(), |sum, more| sum + more);
-    let worst = known().map(|estimate| estimate.quality).max().unwrap_or_default();
+    let cpu_pct = known()
+        .map(with_range)
+        .fold(Span::default(), |sum, more| sum + more);
+    let worst = known()
+        .map(|estimate| estimate.quality)
+        .max()
+        .unwrap_or_default();
     Ok(Estimate {
         cpu_pct: cpu_pct.mid,
         loss_pct: (busy_pct >= 100.0 * IDLE_PROCESS_SHARE)
             .then(|| cpu_pct.map(|pct| (100.0 * pct / busy_pct).min(97.0))),
         basis: first.basis,
-        quality: if known().count() < rows.len() { Quality::Partial } else { worst },
+        quality: if known().count() < rows.len() {
+            Quality::Partial
+        } else {
+            worst
+        },
     })
 }

@@ -45,7 +45,11 @@ pub enum Lead {
 
 impl Lead {
     pub fn for_host(kpti: KptiState, tlb: Tlb) -> Self {
-        if kpti == KptiState::On { Self::Today } else { Self::WhatIf(tlb) }
+        if kpti == KptiState::On {
+            Self::Today
+        } else {
+            Self::WhatIf(tlb)
+        }
     }
 }
 
@@ -88,11 +92,25 @@ pub struct Probe {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Subject {
     Total,
-    Cpu { cpu: u32, selected: bool },
+    Cpu {
+        cpu: u32,
+        selected: bool,
+    },
     Process(Process),
-    Thread { pid: u32, tid: u32, name: String },
-    Group { name: String, members: usize },
-    Syscall { name: Cow<'static, str>, top_caller: String, callers: usize },
+    Thread {
+        pid: u32,
+        tid: u32,
+        name: String,
+    },
+    Group {
+        name: String,
+        members: usize,
+    },
+    Syscall {
+        name: Cow<'static, str>,
+        top_caller: String,
+        callers: usize,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -163,7 +181,10 @@ impl Row {
     }
 
     pub fn cost_cpu_pct(&self, lead: Lead) -> Option<f64> {
-        self.cost(lead).as_ref().ok().map(|estimate| estimate.cpu_pct)
+        self.cost(lead)
+            .as_ref()
+            .ok()
+            .map(|estimate| estimate.cpu_pct)
     }
 
     pub fn loss_pct(&self, lead: Lead) -> Option<f64> {
@@ -197,7 +218,9 @@ impl Row {
 
 impl Report {
     pub fn selected_cpus(&self) -> impl Iterator<Item = &Row> {
-        self.cpus.iter().filter(|row| matches!(row.subject, Subject::Cpu { selected: true, .. }))
+        self.cpus
+            .iter()
+            .filter(|row| matches!(row.subject, Subject::Cpu { selected: true, .. }))
     }
 
     /// How many CPUs the total's percentages are shares of.
@@ -206,7 +229,10 @@ impl Report {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.total.cost(self.lead).as_ref().is_ok_and(|estimate| estimate.loss_pct.is_none())
+        self.total
+            .cost(self.lead)
+            .as_ref()
+            .is_ok_and(|estimate| estimate.loss_pct.is_none())
     }
 }
 

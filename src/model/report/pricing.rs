@@ -34,7 +34,11 @@ impl Bill {
     /// This bill's part of `total`, where the bills of all its like add up to `sum`.
     pub fn apportioned(self, sum: Self, total: Self) -> Self {
         let share = |part: Span, sum: Span, total: Span| {
-            part.zip(total.zip(sum, |total, sum| if sum > 0.0 { total / sum } else { 1.0 }), |ns, by| ns * by).ordered()
+            part.zip(
+                total.zip(sum, |total, sum| if sum > 0.0 { total / sum } else { 1.0 }),
+                |ns, by| ns * by,
+            )
+            .ordered()
         };
         Self {
             today_ns: share(self.today_ns, sum.today_ns, total.today_ns),
@@ -90,17 +94,29 @@ impl<'a> Pricer<'a> {
     }
 
     /// Charges a process by its own mix of syscalls, and counts it toward the total.
-    pub fn count_process(&mut self, process: &ProcessSample, busy_ns: f64) -> (Bill, Vec<SyscallRate>) {
+    pub fn count_process(
+        &mut self,
+        process: &ProcessSample,
+        busy_ns: f64,
+    ) -> (Bill, Vec<SyscallRate>) {
         let counts = process.syscalls.as_deref().unwrap_or_default();
         let (mut all_calls, mut socket_calls) = (0.0, 0.0);
         for count in counts {
             let known = self.known.entry(count.id).or_insert_with(|| {
                 let name = count.id.name();
                 let entry = [false, true].map(|sockets| syscall::entry_for(&name, sockets));
-                Known { entry, suggests_sockets: syscall::suggests_sockets(&name), name }
+                Known {
+                    entry,
+                    suggests_sockets: syscall::suggests_sockets(&name),
+                    name,
+                }
             });
             all_calls += count.calls as f64;
-            socket_calls += if known.suggests_sockets { count.calls as f64 } else { 0.0 };
+            socket_calls += if known.suggests_sockets {
+                count.calls as f64
+            } else {
+                0.0
+            };
         }
         let uses_sockets = usize::from(socket_calls > all_calls * 0.005);
         let mut workload = Workload {
@@ -120,9 +136,14 @@ impl<'a> Pricer<'a> {
         let prices = self.model.prices(self.model.tlb);
         let rate = |count: &crate::model::sample::SyscallCount| {
             let known = &self.known[&count.id];
-            let each_ns = prices.entry_ns[known.entry[uses_sockets]].mid * charge.list_share + charge.refill_ns;
+            let each_ns = prices.entry_ns[known.entry[uses_sockets]].mid * charge.list_share
+                + charge.refill_ns;
             let per_ns = count.calls as f64 / self.elapsed_ns;
-            SyscallRate { name: known.name.clone(), per_s: per_ns * 1e9, cost_cpu_pct: 100.0 * per_ns * each_ns }
+            SyscallRate {
+                name: known.name.clone(),
+                per_s: per_ns * 1e9,
+                cost_cpu_pct: 100.0 * per_ns * each_ns,
+            }
         };
         let mut rates: Vec<_> = counts.iter().map(rate).collect();
         rates.sort_by(|a, b| b.per_s.total_cmp(&a.per_s));
@@ -133,7 +154,11 @@ impl<'a> Pricer<'a> {
     pub fn count(&mut self, workload: &Workload) -> (Bill, Charge) {
         let charges = self.model.charges(workload);
         let bill = self.bill_of(workload, &charges);
-        let charge = if self.model.tlb == Tlb::Kept { charges.if_kept } else { charges.if_flushed };
+        let charge = if self.model.tlb == Tlb::Kept {
+            charges.if_kept
+        } else {
+            charges.if_flushed
+        };
         let prices = self.model.prices(self.model.tlb);
         for (entry, count) in workload.entries.iter().filter(|(_, count)| *count > 0.0) {
             self.entries[entry] += count;
@@ -152,7 +177,10 @@ impl<'a> Pricer<'a> {
     fn bill_of(&self, workload: &Workload, charges: &Charges) -> Bill {
         // Only the way in and out is counted, which a null syscall times; a switch is not an entry.
         let entries = workload.entries.sum() - workload.entries[Entry::Switch];
-        let whole_ns = self.model.whole_entry_ns.map_or(0.0, |ns| (entries * ns[Entry::Null]).min(workload.busy_ns));
+        let whole_ns = self
+            .model
+            .whole_entry_ns
+            .map_or(0.0, |ns| (entries * ns[Entry::Null]).min(workload.busy_ns));
         Bill {
             today_ns: charges.today.ns,
             if_kept_ns: charges.if_kept.ns,
@@ -162,9 +190,20 @@ impl<'a> Pricer<'a> {
     }
 
     /// Applies measured walk cycles to today's cost, and to the what-if that describes today.
-    pub fn with_walks(&self, bill: Bill, entries: f64, busy_ns: f64, walk_pct: Option<f64>) -> Bill {
+    pub fn with_walks(
+        &self,
+        bill: Bill,
+        entries: f64,
+        busy_ns: f64,
+        walk_pct: Option<f64>,
+    ) -> Bill {
         match walk_pct {
-            Some(pct) => self.with_today(bill, self.model.weigh_walks(bill.today_ns, entries, busy_ns, pct).mid),
+            Some(pct) => self.with_today(
+                bill,
+                self.model
+                    .weigh_walks(bill.today_ns, entries, busy_ns, pct)
+                    .mid,
+            ),
             None => bill,
         }
     }
@@ -204,7 +243,9 @@ impl<'a> Pricer<'a> {
                 basis: self.model.prices(self.model.tlb).basis,
                 quality: Quality::Exact,
             }),
-            KptiState::Unknown => Err(Reason::Fixed("whether KPTI is on is unknown; kptitop check says why")),
+            KptiState::Unknown => Err(Reason::Fixed(
+                "whether KPTI is on is unknown; kptitop check says why",
+            )),
         };
         row.if_pcid = estimate(Tlb::Kept, |bill| bill.if_kept_ns);
         row.if_no_pcid = match self.host.arch {
@@ -212,10 +253,12 @@ impl<'a> Pricer<'a> {
             _ => estimate(Tlb::Flushed, |bill| bill.if_flushed_ns),
         };
         row.entry_cpu_pct = match self.model.whole_entry_ns {
-            Some(_) => {
-                priced.and_then(|(bill, shares)| measured(100.0 * bill.whole_ns / shares.capacity_ns, shares.quality))
-            }
-            None => Err(Reason::Fixed("it needs a calibration: run kptitop bench, or press b")),
+            Some(_) => priced.and_then(|(bill, shares)| {
+                measured(100.0 * bill.whole_ns / shares.capacity_ns, shares.quality)
+            }),
+            None => Err(Reason::Fixed(
+                "it needs a calibration: run kptitop bench, or press b",
+            )),
         };
     }
 }

@@ -21,36 +21,65 @@ impl Verdict {
             KptiState::Off => "KPTI is off and costs 0",
             KptiState::Unknown => "KPTI's state is unknown",
         };
-        let plain = |cost: String| Self { cost, payer: None, help: None, severity: Severity::Slight };
+        let plain = |cost: String| Self {
+            cost,
+            payer: None,
+            help: None,
+            severity: Severity::Slight,
+        };
         let estimate = match report.total.cost(report.lead) {
             Ok(estimate) => estimate,
             Err(why) => return plain(format!("{state}. No estimate: {why}.")),
         };
         let Some(loss) = loss_with_range(estimate) else {
-            let subject = report.scope.processes.as_deref().map_or("The host".into(), printable);
+            let subject = report
+                .scope
+                .processes
+                .as_deref()
+                .map_or("The host".into(), printable);
             return plain(format!("{state}. {subject} is idle."));
         };
         let cost = match report.lead {
             Lead::Today => format!("KPTI loss {loss}."),
-            Lead::WhatIf(_) if host.arch == Arch::Aarch64 => format!("{state}. What-if on: {loss}."),
+            Lead::WhatIf(_) if host.arch == Arch::Aarch64 => {
+                format!("{state}. What-if on: {loss}.")
+            }
             Lead::WhatIf(tlb) => {
                 let (this, other, other_tlb) = match tlb {
                     Tlb::Kept => ("with PCID", "without", Tlb::Flushed),
                     Tlb::Flushed => ("without PCID", "with", Tlb::Kept),
                 };
                 let other_loss = report.total.loss_pct(Lead::WhatIf(other_tlb));
-                let other = other_loss.map_or(String::new(), |pct| format!(", {}% {other}", percent(pct)));
+                let other =
+                    other_loss.map_or(String::new(), |pct| format!(", {}% {other}", percent(pct)));
                 format!("{state}. What-if on: {loss} {this}{other}.")
             }
         };
-        let help = advice.first().filter(|_| host.kpti == KptiState::On).map(|best| format!("{}.", best.headline));
-        let severity = if report.lead == Lead::Today { Severity::of(estimate.cpu_pct) } else { Severity::Slight };
-        Self { cost, payer: payer(report, estimate), help, severity }
+        let help = advice
+            .first()
+            .filter(|_| host.kpti == KptiState::On)
+            .map(|best| format!("{}.", best.headline));
+        let severity = if report.lead == Lead::Today {
+            Severity::of(estimate.cpu_pct)
+        } else {
+            Severity::Slight
+        };
+        Self {
+            cost,
+            payer: payer(report, estimate),
+            help,
+            severity,
+        }
     }
 
     pub fn line(&self) -> String {
         let parts = [Some(&self.cost), self.payer.as_ref(), self.help.as_ref()];
-        parts.into_iter().flatten().map(String::as_str).collect::<Vec<_>>().join(" ")
+        parts
+            .into_iter()
+            .flatten()
+            .map(String::as_str)
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 }
 
@@ -59,7 +88,12 @@ pub fn loss_with_range(estimate: &Estimate) -> Option<String> {
     let (loss, basis) = (estimate.loss_pct?, estimate.basis.name());
     Some(match estimate.quality {
         Quality::Partial => format!("at least {}% (partial, {basis})", percent(loss.mid)),
-        _ => format!("{}% ({}-{}, {basis})", percent(loss.mid), percent(loss.low), percent(loss.high)),
+        _ => format!(
+            "{}% ({}-{}, {basis})",
+            percent(loss.mid),
+            percent(loss.low),
+            percent(loss.high)
+        ),
     })
 }
 
@@ -67,14 +101,27 @@ pub fn loss_with_range(estimate: &Estimate) -> Option<String> {
 fn payer(report: &Report, total: &Estimate) -> Option<String> {
     let all_pct = total.cpu_pct * report.cpu_count() as f64;
     let (name, cpu_pct) = top_command(report)?;
-    let verb = if report.lead == Lead::Today { "pays" } else { "would pay" };
-    (cpu_pct > 0.0).then(|| format!("{} {verb} {:.0}%.", printable(&name), (100.0 * cpu_pct / all_pct).min(100.0)))
+    let verb = if report.lead == Lead::Today {
+        "pays"
+    } else {
+        "would pay"
+    };
+    (cpu_pct > 0.0).then(|| {
+        format!(
+            "{} {verb} {:.0}%.",
+            printable(&name),
+            (100.0 * cpu_pct / all_pct).min(100.0)
+        )
+    })
 }
 
 fn top_command(report: &Report) -> Option<(String, f64)> {
     let mut by_name = rustc_hash::FxHashMap::<&str, (f64, &super::Row)>::default();
     for row in &report.processes {
-        by_name.entry(&row.process()?.who.name).or_insert((0.0, row)).0 += row.cost_cpu_pct(report.lead).unwrap_or(0.0);
+        by_name
+            .entry(&row.process()?.who.name)
+            .or_insert((0.0, row))
+            .0 += row.cost_cpu_pct(report.lead).unwrap_or(0.0);
     }
     let (cpu_pct, row) = by_name.into_values().max_by(|a, b| a.0.total_cmp(&b.0))?;
     Some((GroupBy::Command.name_of(row), cpu_pct))

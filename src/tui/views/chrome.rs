@@ -24,12 +24,17 @@ pub fn draw(app: &mut App, mut area: Rect, buffer: &mut Buffer, look: Look) -> R
     let inset = |area: Rect| area.inner(Margin::new(1, 0));
     host_line(app, inset(take_top(&mut area, 1)), buffer, look);
     let verdict_lines = if area.width >= WIDE { 1 } else { 2 };
-    Paragraph::new(verdict(app)).wrap(Wrap { trim: true }).render(inset(take_top(&mut area, verdict_lines)), buffer);
+    Paragraph::new(verdict(app))
+        .wrap(Wrap { trim: true })
+        .render(inset(take_top(&mut area, verdict_lines)), buffer);
     tabs(app, take_top(&mut area, 1), buffer);
     footer(app, inset(take_bottom(&mut area, 1)), buffer);
     if let Some(notice) = notice(app) {
-        let lines: Vec<Line> =
-            labelled("", 0, &notice, usize::from(area.width) - 2).into_iter().take(3).map(Line::from).collect();
+        let lines: Vec<Line> = labelled("", 0, &notice, usize::from(area.width) - 2)
+            .into_iter()
+            .take(3)
+            .map(Line::from)
+            .collect();
         let place = inset(take_bottom(&mut area, lines.len() as u16));
         Paragraph::new(lines).yellow().render(place, buffer);
     }
@@ -50,15 +55,38 @@ fn fitting<'a>(phrases: impl IntoIterator<Item = Span<'a>>, width: u16) -> Line<
 fn host_line(app: &App, area: Rect, buffer: &mut Buffer, look: Look) {
     let report = app.report();
     let clock = report.as_ref().map_or(String::new(), |report| {
-        human::clock(report.end_unix_ms, if look.local_time { utc_offset_s(report.end_unix_ms) } else { 0 })
+        human::clock(
+            report.end_unix_ms,
+            if look.local_time {
+                utc_offset_s(report.end_unix_ms)
+            } else {
+                0
+            },
+        )
     });
     let scope = report.iter().flat_map(|report| {
-        let cpus = report.scope.cpus.as_deref().map(|cpus| format!("CPU {}", human::cpu_list(cpus)));
-        report.scope.processes.as_deref().map(|label| printable(label).into_owned()).into_iter().chain(cpus)
+        let cpus = report
+            .scope
+            .cpus
+            .as_deref()
+            .map(|cpus| format!("CPU {}", human::cpu_list(cpus)));
+        report
+            .scope
+            .processes
+            .as_deref()
+            .map(|label| printable(label).into_owned())
+            .into_iter()
+            .chain(cpus)
     });
     let mut phrases = text::host_phrases(&app.host).into_iter().map(Span::from);
     let kpti = phrases.next().map(Span::bold);
-    let pcid = phrases.next().map(|phrase| if app.host.flushes_at_each_entry() { phrase.yellow() } else { phrase });
+    let pcid = phrases.next().map(|phrase| {
+        if app.host.flushes_at_each_entry() {
+            phrase.yellow()
+        } else {
+            phrase
+        }
+    });
     let all = ["kptitop".bold().cyan()]
         .into_iter()
         .chain(kpti)
@@ -79,31 +107,67 @@ fn verdict(app: &App) -> Line<'static> {
         return state.bold().into();
     };
     let verdict = Verdict::new(&app.host, &shown.report, &shown.advice);
-    let style = if app.host.kpti == KptiState::On { severity_style(verdict.severity) } else { Style::new() };
-    let rest = [verdict.payer, verdict.help].into_iter().flatten().map(|sentence| Span::from(format!(" {sentence}")));
-    [Span::styled(printable(&verdict.cost).into_owned(), style.bold())].into_iter().chain(rest).collect()
+    let style = if app.host.kpti == KptiState::On {
+        severity_style(verdict.severity)
+    } else {
+        Style::new()
+    };
+    let rest = [verdict.payer, verdict.help]
+        .into_iter()
+        .flatten()
+        .map(|sentence| Span::from(format!(" {sentence}")));
+    [Span::styled(
+        printable(&verdict.cost).into_owned(),
+        style.bold(),
+    )]
+    .into_iter()
+    .chain(rest)
+    .collect()
 }
 
 fn tabs(app: &mut App, area: Rect, buffer: &mut Buffer) {
     let mut x = area.x;
     for (view, number) in View::ALL.into_iter().zip(1..) {
         let is_open = view == app.view;
-        let label =
-            if is_open || area.width >= 64 { format!(" {number} {} ", view.title()) } else { format!(" {number} ") };
-        let place = Rect { x, width: label.len() as u16, ..area }.intersection(area);
-        Span::styled(label, if is_open { Style::new().reversed().bold() } else { Style::new() }).render(place, buffer);
+        let label = if is_open || area.width >= 64 {
+            format!(" {number} {} ", view.title())
+        } else {
+            format!(" {number} ")
+        };
+        let place = Rect {
+            x,
+            width: label.len() as u16,
+            ..area
+        }
+        .intersection(area);
+        Span::styled(
+            label,
+            if is_open {
+                Style::new().reversed().bold()
+            } else {
+                Style::new()
+            },
+        )
+        .render(place, buffer);
         app.drawn.tabs.push((place, view));
         x += place.width;
     }
-    let (held, number) = (app.timeline.range(), app.shown.as_ref().map_or(0, |shown| shown.number));
+    let (held, number) = (
+        app.timeline.range(),
+        app.shown.as_ref().map_or(0, |shown| shown.number),
+    );
     let state = match (app.timeline.is_live(), app.paused) {
         _ if app.calibration.is_some() => " FIGURES HELD ".into(),
         (true, false) => return,
-        (true, true) => format!(" PAUSED {} ", number as i64 + 1 - held.end as i64).replace(" 0 ", " "),
+        (true, true) => {
+            format!(" PAUSED {} ", number as i64 + 1 - held.end as i64).replace(" 0 ", " ")
+        }
         (false, true) => format!(" PAUSED {}/{} ", number + 1, held.end),
         (false, false) => format!(" PLAY {}/{} x{} ", number + 1, held.end, app.replay_speed),
     };
-    Line::from(state.yellow().reversed()).right_aligned().render(area, buffer);
+    Line::from(state.yellow().reversed())
+        .right_aligned()
+        .render(area, buffer);
 }
 
 fn notice(app: &App) -> Option<String> {
@@ -113,28 +177,63 @@ fn notice(app: &App) -> Option<String> {
             100.0 * calibration.share_done
         ));
     }
-    app.notice.clone().or_else(|| text::shortfall(&*app.report()?))
+    app.notice
+        .clone()
+        .or_else(|| text::shortfall(&*app.report()?))
 }
 
 fn footer(app: &App, area: Rect, buffer: &mut Buffer) {
     if app.mode == Mode::Filter {
         let typed = Span::from(format!("/{}", printable(&app.listing().filter)));
-        return Line::from(vec![typed, " ".reversed(), "  Enter keeps, Esc clears".dim()]).render(area, buffer);
+        return Line::from(vec![
+            typed,
+            " ".reversed(),
+            "  Enter keeps, Esc clears".dim(),
+        ])
+        .render(area, buffer);
     }
-    let probe = app.report().map_or(String::new(), |report| text::probe_phrase(&report.probe));
+    let probe = app
+        .report()
+        .map_or(String::new(), |report| text::probe_phrase(&report.probe));
     let live = app.timeline.is_live();
     let keys: &[&str] = match app.view {
         _ if app.mode == Mode::Help => &["Esc back", "j,k scroll"],
-        _ if !live => &["Space play", "Left,Right step", "p peak", "+,- speed", "Enter open", "/ filter"],
+        _ if !live => &[
+            "Space play",
+            "Left,Right step",
+            "p peak",
+            "+,- speed",
+            "Enter open",
+            "/ filter",
+        ],
         _ if app.paused => &["Space resume", "Left,Right step", "S save", "p peak"],
-        View::Curve if app.demo.is_some() => &["f flush", "h huge", "[,] rate", "{,} size", "d stop"],
+        View::Curve if app.demo.is_some() => {
+            &["f flush", "h huge", "[,] rate", "{,} size", "d stop"]
+        }
         View::Curve => &["b calibrate", "d demo", "c next set", "j,k process"],
         View::Host => &["j,k scroll", "b calibrate"],
-        _ if app.focus().is_some() => &["Esc back", "w working set", "Enter callers", "Space pause"],
-        _ => &["/ filter", "s sort", "b calibrate", "Space pause", "Enter open", "g group", "w working set", "S save"],
+        _ if app.focus().is_some() => {
+            &["Esc back", "w working set", "Enter callers", "Space pause"]
+        }
+        _ => &[
+            "/ filter",
+            "s sort",
+            "b calibrate",
+            "Space pause",
+            "Enter open",
+            "g group",
+            "w working set",
+            "S save",
+        ],
     };
     let room = area.width.saturating_sub(probe.width() as u16 + 1);
-    let hints = fitting(["? help", "q quit"].iter().chain(keys).map(|hint| Span::from(*hint)), room);
+    let hints = fitting(
+        ["? help", "q quit"]
+            .iter()
+            .chain(keys)
+            .map(|hint| Span::from(*hint)),
+        room,
+    );
     let emphasised = hints.spans.iter().flat_map(|hint| {
         let (key, meaning) = hint.content.split_at(hint.content.find(' ').unwrap_or(0));
         [key.to_owned().bold(), meaning.to_owned().dim()]
@@ -145,10 +244,21 @@ fn footer(app: &App, area: Rect, buffer: &mut Buffer) {
 
 pub fn ask(question: &str, area: Rect, buffer: &mut Buffer) {
     let width = area.width.min(64);
-    let mut lines: Vec<Line> =
-        labelled("", 0, question, usize::from(width).saturating_sub(4)).into_iter().map(Line::from).collect();
-    lines.extend([Line::default(), Line::from(vec!["y".bold(), " yes   ".into(), "n".bold(), " no".into()])]);
-    let place = area.centered(Constraint::Length(width), Constraint::Length(lines.len() as u16 + 2));
+    let mut lines: Vec<Line> = labelled("", 0, question, usize::from(width).saturating_sub(4))
+        .into_iter()
+        .map(Line::from)
+        .collect();
+    lines.extend([
+        Line::default(),
+        Line::from(vec!["y".bold(), " yes   ".into(), "n".bold(), " no".into()]),
+    ]);
+    let place = area.centered(
+        Constraint::Length(width),
+        Constraint::Length(lines.len() as u16 + 2),
+    );
     Clear.render(place, buffer);
-    Paragraph::new(lines).render(panel("Confirm", place, buffer).inner(Margin::new(1, 0)), buffer);
+    Paragraph::new(lines).render(
+        panel("Confirm", place, buffer).inner(Margin::new(1, 0)),
+        buffer,
+    );
 }

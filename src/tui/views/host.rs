@@ -16,7 +16,10 @@ use crate::tui::app::App;
 
 pub fn draw(app: &mut App, area: Rect, buffer: &mut Buffer) {
     let width = usize::from(area.width) - 1;
-    let advice = app.shown.as_ref().map_or_else(|| advice::advise(&app.host, None, &[]), |shown| shown.advice.clone());
+    let advice = app.shown.as_ref().map_or_else(
+        || advice::advise(&app.host, None, &[]),
+        |shown| shown.advice.clone(),
+    );
     let findings = Findings {
         host: &app.host,
         profile_origin: &app.profile.origin,
@@ -26,8 +29,17 @@ pub fn draw(app: &mut App, area: Rect, buffer: &mut Buffer) {
     };
     let mut sections = findings.sections(width);
     if let Some(report) = app.report() {
-        let lines = this_interval(&report).iter().flat_map(|fact| labelled("", 2, fact, width)).collect();
-        sections.insert(2.min(sections.len()), Section { title: "This interval", lines });
+        let lines = this_interval(&report)
+            .iter()
+            .flat_map(|fact| labelled("", 2, fact, width))
+            .collect();
+        sections.insert(
+            2.min(sections.len()),
+            Section {
+                title: "This interval",
+                lines,
+            },
+        );
     }
     let lines = sections.into_iter().flat_map(|section| {
         [Line::from(format!(" {}", section.title)).bold().cyan()]
@@ -38,19 +50,34 @@ pub fn draw(app: &mut App, area: Rect, buffer: &mut Buffer) {
 }
 
 fn this_interval(report: &Report) -> Vec<String> {
-    let causes = text::causes(&report.causes).map(|(cause, pct)| format!("{cause} {}", percent(pct))).join(", ");
-    let what = if report.lead == Lead::Today { "KPTI CPU%" } else { "What-if KPTI CPU%" };
-    let call_cost =
-        report.probe.call_cost_ns.map_or(String::new(), |ns| format!("; while on, it adds {ns} ns to a syscall"));
-    let mut facts =
-        Vec::from_iter(report.total.cost(report.lead).is_ok().then(|| format!("{what} by cause: {causes}.")));
+    let causes = text::causes(&report.causes)
+        .map(|(cause, pct)| format!("{cause} {}", percent(pct)))
+        .join(", ");
+    let what = if report.lead == Lead::Today {
+        "KPTI CPU%"
+    } else {
+        "What-if KPTI CPU%"
+    };
+    let call_cost = report.probe.call_cost_ns.map_or(String::new(), |ns| {
+        format!("; while on, it adds {ns} ns to a syscall")
+    });
+    let mut facts = Vec::from_iter(
+        report
+            .total
+            .cost(report.lead)
+            .is_ok()
+            .then(|| format!("{what} by cause: {causes}.")),
+    );
     if report.total.entry_cpu_pct.is_ok() {
         facts.push(format!(
             "Entering the kernel takes {}% of CPU time in all, KPTI or not.",
             columns::ENTRY_TIME.cell(&report.total)
         ));
     }
-    facts.push(format!("Probe: {}{call_cost}.", text::probe_phrase(&report.probe)));
+    facts.push(format!(
+        "Probe: {}{call_cost}.",
+        text::probe_phrase(&report.probe)
+    ));
     facts.extend(text::gaps(report));
     facts
 }

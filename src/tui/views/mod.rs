@@ -36,11 +36,16 @@ pub struct Look {
 
 impl Look {
     pub fn from_environment() -> Self {
-        let is_mono = std::env::var("TERM").is_ok_and(|term| term.starts_with("vt") || term.ends_with("-mono"));
+        let is_mono = std::env::var("TERM")
+            .is_ok_and(|term| term.starts_with("vt") || term.ends_with("-mono"));
         let colour = !is_mono && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
         // With its own NO_COLOR on, crossterm sends a reset for each colour, which also ends bold.
         crossterm::style::force_color_output(true);
-        Self { colour, unicode: plot::terminal_has_unicode(), local_time: true }
+        Self {
+            colour,
+            unicode: plot::terminal_has_unicode(),
+            local_time: true,
+        }
     }
 }
 
@@ -49,17 +54,26 @@ pub fn draw(app: &mut App, buffer: &mut Buffer, look: Look) {
     app.drawn = Drawn::default();
     if area.width < SMALLEST.0 || area.height < SMALLEST.1 {
         let needs = format!("kptitop needs {}x{}", SMALLEST.0, SMALLEST.1);
-        return Paragraph::new(vec![Line::from("Too small."), needs.into(), "q quits".into()]).render(area, buffer);
+        return Paragraph::new(vec![
+            Line::from("Too small."),
+            needs.into(),
+            "q quits".into(),
+        ])
+        .render(area, buffer);
     }
     let body = chrome::draw(app, area, buffer, look);
     match (app.report(), app.view) {
         _ if app.mode == Mode::Help => help::draw(app, body, buffer),
         (_, View::Host) => host::draw(app, body, buffer),
         (_, View::Curve) => curve::draw(app, body, buffer),
-        (None, _) => Line::from(" Counting the first interval...").dim().render(body.inner(Margin::new(0, 1)), buffer),
+        (None, _) => Line::from(" Counting the first interval...")
+            .dim()
+            .render(body.inner(Margin::new(0, 1)), buffer),
         (Some(report), View::Overview) => overview::draw(app, &report, body, buffer),
         (Some(report), View::Cpus) => cpus::draw(app, &report, body, buffer),
-        (Some(report), View::Processes | View::Syscalls) => draw_listing(app, &report, body, buffer),
+        (Some(report), View::Processes | View::Syscalls) => {
+            draw_listing(app, &report, body, buffer)
+        }
     }
     if let Mode::Confirm { question, .. } = &app.mode {
         chrome::ask(question, body, buffer);
@@ -68,7 +82,10 @@ pub fn draw(app: &mut App, buffer: &mut Buffer, look: Look) {
         plot::to_ascii(buffer);
     }
     if !look.colour {
-        buffer.content.iter_mut().for_each(|cell| (cell.fg, cell.bg) = (Color::Reset, Color::Reset));
+        buffer
+            .content
+            .iter_mut()
+            .for_each(|cell| (cell.fg, cell.bg) = (Color::Reset, Color::Reset));
     }
 }
 
@@ -91,12 +108,18 @@ fn severity_style(severity: Severity) -> Style {
 
 /// A what-if is no cause for alarm, so it has a colour of its own.
 fn cost_style(lead: Lead, cpu_pct: f64) -> Style {
-    if lead == Lead::Today { severity_style(Severity::of(cpu_pct)) } else { Style::new().cyan() }
+    if lead == Lead::Today {
+        severity_style(Severity::of(cpu_pct))
+    } else {
+        Style::new().cyan()
+    }
 }
 
 /// Draws a titled box and returns its inside.
 fn panel(title: &str, area: Rect, buffer: &mut Buffer) -> Rect {
-    let block = Block::bordered().border_style(Style::new().dim()).title(Line::from(format!(" {title} ")).not_dim());
+    let block = Block::bordered()
+        .border_style(Style::new().dim())
+        .title(Line::from(format!(" {title} ")).not_dim());
     let inside = block.inner(area);
     block.render(area, buffer);
     inside
@@ -104,13 +127,15 @@ fn panel(title: &str, area: Rect, buffer: &mut Buffer) -> Rect {
 
 /// Takes `height` lines off the top of an area.
 fn take_top(area: &mut Rect, height: u16) -> Rect {
-    let [top, rest] = Layout::vertical([Constraint::Length(height), Constraint::Fill(1)]).areas(*area);
+    let [top, rest] =
+        Layout::vertical([Constraint::Length(height), Constraint::Fill(1)]).areas(*area);
     *area = rest;
     top
 }
 
 fn take_bottom(area: &mut Rect, height: u16) -> Rect {
-    let [rest, bottom] = Layout::vertical([Constraint::Fill(1), Constraint::Length(height)]).areas(*area);
+    let [rest, bottom] =
+        Layout::vertical([Constraint::Fill(1), Constraint::Length(height)]).areas(*area);
     *area = rest;
     bottom
 }
@@ -120,8 +145,11 @@ fn scrolled(app: &mut App, lines: Vec<Line>, area: Rect, buffer: &mut Buffer) {
     let last = lines.len().saturating_sub(area.height.into());
     app.text_scroll = app.text_scroll.min(last);
     app.drawn.rows = area;
-    Paragraph::new(lines.into_iter().skip(app.text_scroll).collect::<Vec<_>>()).render(area, buffer);
+    Paragraph::new(lines.into_iter().skip(app.text_scroll).collect::<Vec<_>>())
+        .render(area, buffer);
     if app.text_scroll < last {
-        Line::from(" more ▼".reversed()).right_aligned().render(take_bottom(&mut { area }, 1), buffer);
+        Line::from(" more ▼".reversed())
+            .right_aligned()
+            .render(take_bottom(&mut { area }, 1), buffer);
     }
 }

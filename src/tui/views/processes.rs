@@ -30,7 +30,10 @@ pub fn draw(app: &mut App, report: &Report, mut area: Rect, buffer: &mut Buffer)
 }
 
 pub fn draw_one(app: &mut App, report: &Report, pid: u32, mut area: Rect, buffer: &mut Buffer) {
-    let row = report.processes.iter().find(|row| RowKey::of(row) == RowKey::Pid(pid));
+    let row = report
+        .processes
+        .iter()
+        .find(|row| RowKey::of(row) == RowKey::Pid(pid));
     let facts = row.map_or_else(
         || vec![Line::from(format!(" pid {pid} did not run in this interval.")).dim()],
         |row| facts(row, report.lead),
@@ -38,7 +41,8 @@ pub fn draw_one(app: &mut App, report: &Report, pid: u32, mut area: Rect, buffer
     Paragraph::new(facts).render(take_top(&mut area, 3), buffer);
     if area.height >= 12 {
         let height = if area.height >= 30 { 12 } else { 6 };
-        let [left, right] = Layout::horizontal([Constraint::Fill(1); 2]).areas(take_top(&mut area, height));
+        let [left, right] =
+            Layout::horizontal([Constraint::Fill(1); 2]).areas(take_top(&mut area, height));
         charts::history(app, report, Series::Syscalls, Some(pid), left, buffer);
         charts::history(app, report, Series::Cost, Some(pid), right, buffer);
     }
@@ -48,11 +52,14 @@ pub fn draw_one(app: &mut App, report: &Report, pid: u32, mut area: Rect, buffer
         .filter(|row| matches!(row.subject, Subject::Thread { pid: of, .. } if of == pid))
         .collect();
     let thread_area = if area.width >= 80 {
-        let [calls, threads] = Layout::horizontal([Constraint::Min(40), Constraint::Min(40)]).areas(area);
+        let [calls, threads] =
+            Layout::horizontal([Constraint::Min(40), Constraint::Min(40)]).areas(area);
         area = calls;
         threads
     } else {
-        let height = (threads.len() as u16).saturating_add(1).min(area.height / 2);
+        let height = (threads.len() as u16)
+            .saturating_add(1)
+            .min(area.height / 2);
         take_bottom(&mut area, height)
     };
     table::listing(app, report, &app.listing().rows(report), None, area, buffer);
@@ -60,8 +67,14 @@ pub fn draw_one(app: &mut App, report: &Report, pid: u32, mut area: Rect, buffer
 }
 
 fn facts(row: &Row, lead: Lead) -> Vec<Line<'static>> {
-    let Some(process) = row.process() else { return Vec::new() };
-    let cgroup = process.who.cgroup.as_deref().map_or(String::new(), |path| format!("  {}", printable(path)));
+    let Some(process) = row.process() else {
+        return Vec::new();
+    };
+    let cgroup = process
+        .who
+        .cgroup
+        .as_deref()
+        .map_or(String::new(), |path| format!("  {}", printable(path)));
     let state = if process.exited { ", exited" } else { "" };
     let title = Line::from(vec![
         format!(" {}", columns::COMMAND.cell(row)).bold(),
@@ -69,15 +82,33 @@ fn facts(row: &Row, lead: Lead) -> Vec<Line<'static>> {
         cgroup.dim(),
     ]);
     let loss = row.cost(lead).as_ref().ok().and_then(loss_with_range);
-    let loss =
-        loss.map_or(String::new(), |loss| format!("  {} {loss}", if lead == Lead::Today { "loss" } else { "what-if" }));
-    let figures = [&columns::CPU_TIME, &columns::SYSCALLS, &columns::SWITCHES, &columns::FAULTS]
-        .map(|c| format!("{} {}", c.title, c.cell(row)));
+    let loss = loss.map_or(String::new(), |loss| {
+        format!(
+            "  {} {loss}",
+            if lead == Lead::Today {
+                "loss"
+            } else {
+                "what-if"
+            }
+        )
+    });
+    let figures = [
+        &columns::CPU_TIME,
+        &columns::SYSCALLS,
+        &columns::SWITCHES,
+        &columns::FAULTS,
+    ]
+    .map(|c| format!("{} {}", c.title, c.cell(row)));
     let share = |pct: Option<f64>| pct.map_or("-".into(), |pct| format!("{pct:.0}%"));
-    let resident = process.resident_bytes.map_or(String::new(), |size| format!("{} resident; ", bytes(size as f64)));
+    let resident = process.resident_bytes.map_or(String::new(), |size| {
+        format!("{} resident; ", bytes(size as f64))
+    });
     let memory = match (&row.syscalls_per_s, process.working_set) {
         (Err(why), _) => format!(" No syscalls: {}", printable(why.as_str())).dim(),
-        (_, None) => format!(" {resident}working set unknown, so the range allows for any (w measures it)").dim(),
+        (_, None) => {
+            format!(" {resident}working set unknown, so the range allows for any (w measures it)")
+                .dim()
+        }
         (_, Some(set)) => {
             let (data, text) = (share(set.data_huge_pct()), share(set.text_huge_pct()));
             format!(
@@ -87,11 +118,21 @@ fn facts(row: &Row, lead: Lead) -> Vec<Line<'static>> {
             .into()
         }
     };
-    vec![title, format!(" {}{loss}", figures.join("  ")).into(), memory.into()]
+    vec![
+        title,
+        format!(" {}{loss}", figures.join("  ")).into(),
+        memory.into(),
+    ]
 }
 
 fn draw_threads(app: &App, report: &Report, threads: &[&Row], mut area: Rect, buffer: &mut Buffer) {
-    let columns = vec![&columns::TID, &columns::THREAD, &columns::CPU_TIME, &columns::SWITCHES, &columns::FAULTS];
+    let columns = vec![
+        &columns::TID,
+        &columns::THREAD,
+        &columns::CPU_TIME,
+        &columns::SWITCHES,
+        &columns::FAULTS,
+    ];
     let table = Table::new(columns, report.lead, [], area.width);
     table.header(None, take_top(&mut area, 1), buffer);
     if threads.is_empty() {
@@ -102,10 +143,17 @@ fn draw_threads(app: &App, report: &Report, threads: &[&Row], mut area: Rect, bu
         };
         Line::from(why).dim().render(area, buffer);
     }
-    let shown =
-        if threads.len() > area.height.into() { usize::from(area.height).saturating_sub(1) } else { threads.len() };
-    threads[..shown].iter().for_each(|row| table.row(row, take_top(&mut area, 1), buffer));
+    let shown = if threads.len() > area.height.into() {
+        usize::from(area.height).saturating_sub(1)
+    } else {
+        threads.len()
+    };
+    threads[..shown]
+        .iter()
+        .for_each(|row| table.row(row, take_top(&mut area, 1), buffer));
     if shown < threads.len() {
-        Line::from(format!(" and {} less busy", threads.len() - shown)).dim().render(area, buffer);
+        Line::from(format!(" and {} less busy", threads.len() - shown))
+            .dim()
+            .render(area, buffer);
     }
 }

@@ -7,7 +7,13 @@ use super::table;
 use crate::model::report::Report;
 use crate::tui::app::App;
 
-pub fn draw(app: &mut App, report: &Report, opened: Option<&str>, mut area: Rect, buffer: &mut Buffer) {
+pub fn draw(
+    app: &mut App,
+    report: &Report,
+    opened: Option<&str>,
+    mut area: Rect,
+    buffer: &mut Buffer,
+) {
     let rows = app.listing().rows(report);
     let caption = match opened {
         Some(name) => format!("Processes that call {name}: {}", rows.len()),

@@ -30,10 +30,21 @@ pub fn bar(share: f64, width: usize) -> String {
 }
 
 impl Table {
-    pub fn new<'a>(columns: Columns, lead: Lead, rows: impl IntoIterator<Item = &'a Row>, width: u16) -> Self {
-        let full_scale_pct =
-            rows.into_iter().filter_map(|row| row.cost_cpu_pct(lead)).fold(LEAST_FULL_SCALE_PCT, f64::max);
-        Self { layout: Layout::fit(columns, width.into()), lead, full_scale_pct }
+    pub fn new<'a>(
+        columns: Columns,
+        lead: Lead,
+        rows: impl IntoIterator<Item = &'a Row>,
+        width: u16,
+    ) -> Self {
+        let full_scale_pct = rows
+            .into_iter()
+            .filter_map(|row| row.cost_cpu_pct(lead))
+            .fold(LEAST_FULL_SCALE_PCT, f64::max);
+        Self {
+            layout: Layout::fit(columns, width.into()),
+            lead,
+            full_scale_pct,
+        }
     }
 
     /// Returns where each title is. The sorted one is underlined, and marked in the gap before it.
@@ -45,13 +56,26 @@ impl Table {
     ) -> Vec<(Rect, &'static Column)> {
         let mut x = area.x;
         let title = |&(column, width): &(&'static Column, usize)| {
-            let place = Rect { x, width: width as u16, ..area }.intersection(area);
+            let place = Rect {
+                x,
+                width: width as u16,
+                ..area
+            }
+            .intersection(area);
             x = x.saturating_add(width as u16);
             let mut text = align(column, column.title, width);
             let mut style = Style::new().bold();
             if let Some((_, reversed)) = sorted.filter(|(by, _)| by.key == column.key) {
-                let arrow = if reversed == column.is_text() { '▼' } else { '▲' };
-                text = text.replacen(&format!(" {}", column.title), &format!("{arrow}{}", column.title), 1);
+                let arrow = if reversed == column.is_text() {
+                    '▼'
+                } else {
+                    '▲'
+                };
+                text = text.replacen(
+                    &format!(" {}", column.title),
+                    &format!("{arrow}{}", column.title),
+                    1,
+                );
                 style = style.cyan();
             }
             Span::styled(text, style).render(place, buffer);
@@ -67,15 +91,26 @@ impl Table {
             let text = column.cell(row);
             let style = match text.as_str() {
                 "-" | "idle" => Style::new().dim(),
-                _ if columns::ESTIMATED.iter().any(|estimate| estimate.key == column.key) => cost,
+                _ if columns::ESTIMATED
+                    .iter()
+                    .any(|estimate| estimate.key == column.key) =>
+                {
+                    cost
+                }
                 _ if row.process().is_some_and(|process| process.exited) => Style::new().dim(),
                 _ => Style::new(),
             };
             Span::styled(align(column, &text, width), style)
         };
         let mut line: Line = self.layout.columns.iter().map(cell).collect();
-        let room = usize::from(area.width).saturating_sub(self.layout.width() + 2).min(LONGEST_BAR);
-        line.extend(cost_pct.map(|pct| Span::styled(format!(" {}", bar(pct / self.full_scale_pct, room)), cost)));
+        let room = usize::from(area.width)
+            .saturating_sub(self.layout.width() + 2)
+            .min(LONGEST_BAR);
+        line.extend(
+            cost_pct.map(|pct| {
+                Span::styled(format!(" {}", bar(pct / self.full_scale_pct, room)), cost)
+            }),
+        );
         line.render(area, buffer);
     }
 }
@@ -89,7 +124,12 @@ pub fn listing(
     mut area: Rect,
     buffer: &mut Buffer,
 ) {
-    let table = Table::new(app.listing().columns(report), report.lead, rows.iter().map(|row| &**row), area.width);
+    let table = Table::new(
+        app.listing().columns(report),
+        report.lead,
+        rows.iter().map(|row| &**row),
+        area.width,
+    );
     let sorted = (app.listing().sorted_by(report), app.listing().reversed);
     app.drawn.titles = table.header(Some(sorted), take_top(&mut area, 1), buffer);
     if let Some(total) = pinned {
@@ -108,13 +148,29 @@ pub fn listing(
         return Line::from(why).dim().render(area, buffer);
     };
     let height = usize::from(area.height).max(1);
-    listing.scroll =
-        listing.scroll.min(rows.len().saturating_sub(height)).clamp((position + 1).saturating_sub(height), position);
-    for ((at, row), line) in rows.iter().enumerate().skip(listing.scroll).zip(area.rows()) {
+    listing.scroll = listing
+        .scroll
+        .min(rows.len().saturating_sub(height))
+        .clamp((position + 1).saturating_sub(height), position);
+    for ((at, row), line) in rows
+        .iter()
+        .enumerate()
+        .skip(listing.scroll)
+        .zip(area.rows())
+    {
         table.row(row, line, buffer);
         if at == position {
-            let cells = Rect { width: line.width.min(table.layout.width() as u16), ..line };
-            buffer.set_style(cells, Style::new().fg(ratatui::style::Color::Reset).not_dim().reversed());
+            let cells = Rect {
+                width: line.width.min(table.layout.width() as u16),
+                ..line
+            };
+            buffer.set_style(
+                cells,
+                Style::new()
+                    .fg(ratatui::style::Color::Reset)
+                    .not_dim()
+                    .reversed(),
+            );
         }
     }
 }
@@ -122,6 +178,8 @@ pub fn listing(
 /// A line above a list: what it holds, and any filter.
 pub fn caption(app: &App, text: String, area: &mut Rect, buffer: &mut Buffer) {
     let filter = &app.listing().filter;
-    let filter = (!filter.is_empty()).then(|| format!("  filter: {}", crate::model::human::printable(filter)).yellow());
-    Line::from_iter([format!(" {text}").dim()].into_iter().chain(filter)).render(take_top(area, 1), buffer);
+    let filter = (!filter.is_empty())
+        .then(|| format!("  filter: {}", crate::model::human::printable(filter)).yellow());
+    Line::from_iter([format!(" {text}").dim()].into_iter().chain(filter))
+        .render(take_top(area, 1), buffer);
 }

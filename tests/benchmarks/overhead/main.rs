@@ -20,7 +20,9 @@ const WORK_CPU: usize = 1;
 
 fn pin_this_thread(cpu: usize) {
     let mut only = CpuSet::new();
-    only.set(cpu).and_then(|()| sched_setaffinity(Pid::from_raw(0), &only)).unwrap();
+    only.set(cpu)
+        .and_then(|()| sched_setaffinity(Pid::from_raw(0), &only))
+        .unwrap();
 }
 
 fn cpu_time_s(pid: u32) -> f64 {
@@ -32,7 +34,9 @@ fn own_cost() {
     for processes in [0, 10_000] {
         let mut sleepers = Running::start(&mut workload(&format!("sleepers {processes} 999")));
         sleepers.line();
-        println!("\nWith {processes} extra processes\n\n| monitor | CPU | peak resident |\n|---|---|---|");
+        println!(
+            "\nWith {processes} extra processes\n\n| monitor | CPU | peak resident |\n|---|---|---|"
+        );
         for monitor in monitors().iter().skip(1) {
             let watching = monitor.start();
             let (pid, start) = (watching.process.pid(), Instant::now());
@@ -59,12 +63,20 @@ fn sampled_rates() {
         ("saturated", "spin 20.2", None),
     ] {
         let mut load = Running::start(&mut pinned(WORK_CPU, &workload(arguments)));
-        let reports = json_lines(&stdout_of(&mut pinned(0, &kptitop("stat 1 20 --format json"))));
+        let reports = json_lines(&stdout_of(&mut pinned(
+            0,
+            &kptitop("stat 1 20 --format json"),
+        )));
         // The machine's speed drifts by more than the probe slows the loop, so its own count is the best truth.
         let true_per_s = known_per_s.unwrap_or_else(|| load.line().trim().parse().unwrap());
-        let error_pct = 100.0 * (calls_of(&reports, "workload", "getppid") / seconds_in(&reports) / true_per_s - 1.0);
+        let error_pct = 100.0
+            * (calls_of(&reports, "workload", "getppid") / seconds_in(&reports) / true_per_s - 1.0);
         let mean = |field: &str| {
-            reports.iter().map(|report| number(&report["probe"][field])).sum::<f64>() / reports.len() as f64
+            reports
+                .iter()
+                .map(|report| number(&report["probe"][field]))
+                .sum::<f64>()
+                / reports.len() as f64
         };
         println!(
             "| {name} | {true_per_s:.0}/s | {error_pct:+.1}% | {:.1}% | {:.2}% |",
@@ -79,9 +91,18 @@ fn fork_storm() {
         "\nA storm of 100,000 processes of 10 calls each\n\n| monitor | processes seen | calls counted | dropped | resident, early and at the end |\n|---|---|---|---|---|"
     );
     for monitor in &monitors()[1..3] {
-        let watching = Monitor { command: monitor.command.replace("--top 1", ""), ..*monitor }.start();
+        let watching = Monitor {
+            command: monitor.command.replace("--top 1", ""),
+            ..*monitor
+        }
+        .start();
         let resident_mb = || status_field(watching.process.pid(), "VmRSS").unwrap() * 1024.0 / 1e6;
-        let storm = |count: u32| stdout_of(&mut pinned(WORK_CPU, &workload(&format!("forks {count} 10"))));
+        let storm = |count: u32| {
+            stdout_of(&mut pinned(
+                WORK_CPU,
+                &workload(&format!("forks {count} 10")),
+            ))
+        };
         storm(30_000);
         let early_mb = resident_mb();
         storm(70_000);
@@ -93,7 +114,10 @@ fn fork_storm() {
             .flat_map(|report| list(&report["processes"]))
             .filter(|p| p["name"] == "workload" && p["exited"] == true)
             .count();
-        let dropped: f64 = reports.iter().map(|report| number(&report["probe"]["dropped"])).sum();
+        let dropped: f64 = reports
+            .iter()
+            .map(|report| number(&report["probe"]["dropped"]))
+            .sum();
         println!(
             "| {} | {seen} | {:.0} | {dropped} | {early_mb:.1} MB, {late_mb:.1} MB |",
             monitor.name,
@@ -105,7 +129,10 @@ fn fork_storm() {
 fn main() {
     assert!(source_works("bpf"), "run this as root");
     pin_this_thread(0);
-    let wanted: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let wanted: Vec<String> = std::env::args()
+        .skip(1)
+        .filter(|argument| !argument.starts_with('-'))
+        .collect();
     let rounds = std::env::var("ROUNDS").map_or(6, |rounds| rounds.parse().unwrap());
     let parts: [(&str, &dyn Fn()); 5] = [
         ("loop", &|| slowdown::syscall_loop(rounds)),

@@ -19,14 +19,29 @@ pub struct Monitor {
 
 /// The first is a control, and the next two are kptitop with its budget and without.
 pub fn monitors() -> Vec<Monitor> {
-    let monitor =
-        |name, is_faint, command: &str| Monitor { name, command: command.replace("KPTITOP", KPTITOP), is_faint };
+    let monitor = |name, is_faint, command: &str| Monitor {
+        name,
+        command: command.replace("KPTITOP", KPTITOP),
+        is_faint,
+    };
     vec![
         monitor("none", true, "sleep 999"),
         monitor("kptitop", true, "KPTITOP stat --format json --top 1"),
-        monitor("kptitop --exact", false, "KPTITOP stat --format json --top 1 --exact"),
-        monitor("kptitop --source perf", true, "KPTITOP stat --format json --top 1 --source perf"),
-        monitor("perf stat", false, "perf stat -a -e raw_syscalls:sys_enter -I 1000 -x, --log-fd 1"),
+        monitor(
+            "kptitop --exact",
+            false,
+            "KPTITOP stat --format json --top 1 --exact",
+        ),
+        monitor(
+            "kptitop --source perf",
+            true,
+            "KPTITOP stat --format json --top 1 --source perf",
+        ),
+        monitor(
+            "perf stat",
+            false,
+            "perf stat -a -e raw_syscalls:sys_enter -I 1000 -x, --log-fd 1",
+        ),
         monitor("syscount", false, "syscount -P -i 1"),
         monitor(
             "bpftrace",
@@ -52,25 +67,43 @@ impl Monitor {
             self.command
         );
         let mut command = Command::new("unshare");
-        command.args(["--mount", "sh", "-c", &script]).env("TERM", "xterm").env("XDG_STATE_HOME", "/nonexistent");
+        command
+            .args(["--mount", "sh", "-c", &script])
+            .env("TERM", "xterm")
+            .env("XDG_STATE_HOME", "/nonexistent");
         let mut process = Running::start(command.stdin(Stdio::piped()).stderr(Stdio::null()));
         let stdout = BufReader::new(process.0.stdout.take().unwrap());
         let counts_calls = !["top", "htop"].contains(&self.name);
         let output = std::thread::spawn(move || {
-            stdout.split(b'\n').map_while(Result::ok).filter(|_| counts_calls).map(|line| text(&line)).collect()
+            stdout
+                .split(b'\n')
+                .map_while(Result::ok)
+                .filter(|_| counts_calls)
+                .map(|line| text(&line))
+                .collect()
         });
-        sleep(Duration::from_millis(if self.name == "bpftrace" { 2000 } else { 1300 }));
-        assert!(process.0.try_wait().unwrap().is_none(), "{} does not run here", self.name);
+        sleep(Duration::from_millis(if self.name == "bpftrace" {
+            2000
+        } else {
+            1300
+        }));
+        assert!(
+            process.0.try_wait().unwrap().is_none(),
+            "{} does not run here",
+            self.name
+        );
         Watching { process, output }
     }
 
     /// The busiest process's rate, or the host's, in a whole interval of what it printed.
     pub fn reported_per_s(&self, output: &[String]) -> Option<f64> {
-        let highest = |rate: fn(&String) -> Option<f64>| output.iter().filter_map(rate).reduce(f64::max);
+        let highest =
+            |rate: fn(&String) -> Option<f64>| output.iter().filter_map(rate).reduce(f64::max);
         match self.name {
             "perf stat" => highest(|line| line.split(',').nth(1)?.parse().ok()),
             "syscount" | "bpftrace" => highest(|line| line.split_whitespace().last()?.parse().ok()),
-            _ => serde_json::from_str::<Value>(output.get(1)?).ok()?["total"]["syscalls_per_s"].as_f64(),
+            _ => serde_json::from_str::<Value>(output.get(1)?).ok()?["total"]["syscalls_per_s"]
+                .as_f64(),
         }
     }
 }

@@ -29,7 +29,10 @@ fn interleaved(rounds: usize, work_done: impl Fn() -> u64) -> Vec<(Monitor, Vec<
         sleep(RUN);
         (work_done() - before) as f64 / start.elapsed().as_secs_f64()
     };
-    let mut results: Vec<_> = monitors().into_iter().map(|monitor| (monitor, Vec::new())).collect();
+    let mut results: Vec<_> = monitors()
+        .into_iter()
+        .map(|monitor| (monitor, Vec::new()))
+        .collect();
     let mut after_per_s = rate();
     for turn in 0..rounds * FAINT_RUNS_A_ROUND {
         for (at, (monitor, runs)) in results.iter_mut().enumerate() {
@@ -38,7 +41,11 @@ fn interleaved(rounds: usize, work_done: impl Fn() -> u64) -> Vec<(Monitor, Vec<
                 let watched_per_s = rate();
                 let reported_per_s = monitor.reported_per_s(&watching.stop());
                 let before_per_s = std::mem::replace(&mut after_per_s, rate());
-                runs.push(Run { watched_per_s, control_per_s: (before_per_s + after_per_s) / 2.0, reported_per_s });
+                runs.push(Run {
+                    watched_per_s,
+                    control_per_s: (before_per_s + after_per_s) / 2.0,
+                    reported_per_s,
+                });
             }
         }
     }
@@ -54,11 +61,20 @@ fn mean(values: impl Iterator<Item = f64>) -> f64 {
 fn change(runs: &[Run], ratio: fn(&Run) -> f64) -> String {
     let middle = mean(runs.iter().map(ratio));
     let variance = mean(runs.iter().map(|run| (ratio(run) - middle).powi(2)));
-    format!("{:+.1}% ± {:.1}", 100.0 * (middle - 1.0), 100.0 * (variance / (runs.len() - 1) as f64).sqrt())
+    format!(
+        "{:+.1}% ± {:.1}",
+        100.0 * (middle - 1.0),
+        100.0 * (variance / (runs.len() - 1) as f64).sqrt()
+    )
 }
 
 fn unwatched_per_s(results: &[(Monitor, Vec<Run>)]) -> f64 {
-    mean(results.iter().flat_map(|(_, runs)| runs).map(|run| run.control_per_s))
+    mean(
+        results
+            .iter()
+            .flat_map(|(_, runs)| runs)
+            .map(|run| run.control_per_s),
+    )
 }
 
 pub fn syscall_loop(rounds: usize) {
@@ -71,16 +87,31 @@ pub fn syscall_loop(rounds: usize) {
                 calls.fetch_add(1000, Relaxed);
             }
         });
-        let results = scope.spawn(|| interleaved(rounds, || calls.load(Relaxed))).join();
+        let results = scope
+            .spawn(|| interleaved(rounds, || calls.load(Relaxed)))
+            .join();
         done.store(true, Relaxed);
         results.unwrap()
     });
-    println!("\nA getppid loop, {:.0} ns a call unwatched\n", 1e9 / unwatched_per_s(&results));
+    println!(
+        "\nA getppid loop, {:.0} ns a call unwatched\n",
+        1e9 / unwatched_per_s(&results)
+    );
     println!("| monitor | ns added | time added | error in its rate |\n|---|---|---|---|");
     for (monitor, runs) in &results {
-        let added_ns = mean(runs.iter().map(|run| 1e9 / run.watched_per_s - 1e9 / run.control_per_s));
-        let error = mean(runs.iter().filter_map(|run| Some(run.reported_per_s? / run.control_per_s - 1.0)));
-        let error = if error.is_nan() { "-".into() } else { format!("{:+.0}%", 100.0 * error) };
+        let added_ns = mean(
+            runs.iter()
+                .map(|run| 1e9 / run.watched_per_s - 1e9 / run.control_per_s),
+        );
+        let error = mean(
+            runs.iter()
+                .filter_map(|run| Some(run.reported_per_s? / run.control_per_s - 1.0)),
+        );
+        let error = if error.is_nan() {
+            "-".into()
+        } else {
+            format!("{:+.0}%", 100.0 * error)
+        };
         let added = change(runs, |run| run.control_per_s / run.watched_per_s);
         println!("| {} | {added_ns:.1} | {added} | {error} |", monitor.name);
     }
@@ -88,24 +119,52 @@ pub fn syscall_loop(rounds: usize) {
 
 fn commands_served(port: u16) -> Option<u64> {
     let (mut stream, mut info) = (TcpStream::connect(("127.0.0.1", port)).ok()?, String::new());
-    stream.write_all(b"INFO stats\r\nQUIT\r\n").and_then(|()| stream.read_to_string(&mut info)).ok()?;
-    info.lines().find_map(|line| line.strip_prefix("total_commands_processed:")?.parse().ok())
+    stream
+        .write_all(b"INFO stats\r\nQUIT\r\n")
+        .and_then(|()| stream.read_to_string(&mut info))
+        .ok()?;
+    info.lines()
+        .find_map(|line| line.strip_prefix("total_commands_processed:")?.parse().ok())
 }
 
 pub fn redis(rounds: usize) {
     let port = free_port();
     let mut server = Command::new("redis-server");
-    server.args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", "", "--loglevel", "warning"]);
+    server.args([
+        "--bind",
+        "127.0.0.1",
+        "--port",
+        &port.to_string(),
+        "--save",
+        "",
+        "--loglevel",
+        "warning",
+    ]);
     let _server = Running::start(&mut pinned(WORK_CPU, &server));
     wait_for("Redis", || commands_served(port));
     let mut client = Command::new("redis-benchmark");
-    client.args(["-p", &port.to_string(), "-q", "-t", "get", "-n", "2000000000"]);
+    client.args([
+        "-p",
+        &port.to_string(),
+        "-q",
+        "-t",
+        "get",
+        "-n",
+        "2000000000",
+    ]);
     let _client = Running(pinned(0, &client).stdout(Stdio::null()).spawn().unwrap());
     sleep(RUN);
     let results = interleaved(rounds, || commands_served(port).unwrap());
-    println!("\nRedis, {:.0} requests a second unwatched\n", unwatched_per_s(&results));
+    println!(
+        "\nRedis, {:.0} requests a second unwatched\n",
+        unwatched_per_s(&results)
+    );
     println!("| monitor | throughput |\n|---|---|");
     for (monitor, runs) in &results {
-        println!("| {} | {} |", monitor.name, change(runs, |run| run.watched_per_s / run.control_per_s));
+        println!(
+            "| {} | {} |",
+            monitor.name,
+            change(runs, |run| run.watched_per_s / run.control_per_s)
+        );
     }
 }

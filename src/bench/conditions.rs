@@ -6,7 +6,8 @@ use anyhow::{Context, Result};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
-use crate::collect::{CpuTimes, tracers};
+use crate::sources::procfs::cpu_time::CpuTimes;
+use crate::sources::procfs::tracers;
 use crate::sys::process::process_cpu_time;
 
 const MOST_NOISE_PCT: f64 = 15.0;

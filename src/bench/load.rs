@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::conditions::pin_to_idlest;
 use super::memory::{Flusher, Reader};
-use crate::model::human::bytes;
 use crate::model::profile::{Pattern, Series};
 use crate::sys::entries::null_syscall;
+use crate::text::human::bytes;
 
 /// Calls that fall further behind than this are given up, and not made in a burst.
 const MOST_BACKLOG: Duration = Duration::from_millis(50);

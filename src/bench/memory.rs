@@ -7,10 +7,10 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use procfs::Current;
 
-use crate::collect::{pid_files, working_set};
-use crate::model::human::bytes;
 use crate::model::profile::{Pattern, Series};
+use crate::sources::procfs::{pid_files, working_set};
 use crate::sys::memory::{Region, page_bytes};
+use crate::text::human::bytes;
 
 const LINE_BYTES: usize = 64;
 const SMALL_PAGE_BYTES: usize = 4096;

@@ -5,7 +5,6 @@ mod code;
 mod conditions;
 pub mod load;
 mod memory;
-pub mod store;
 mod sweep;
 mod timing;
 
@@ -14,9 +13,9 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::model::host::Host;
-use crate::model::human::bytes;
 use crate::model::profile::{self, Pattern, Profile, Series, SweepPoint};
 use crate::sys::process::unix_ms_now;
+use crate::text::human::bytes;
 use basket::Basket;
 use conditions::Conditions;
 use memory::{Flusher, Reader};

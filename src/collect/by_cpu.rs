@@ -2,8 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::cpu_time::StolenShares;
 use crate::model::sample::{CpuShare, ProcessSample, Sample};
+use crate::sources::procfs::cpu_time::StolenShares;
 
 /// Each CPU's syscalls are the sum of its processes', so the rows add up to the total. Its busy
 /// time is at least theirs: /proc/stat is sampled at ticks, which a paced process can dodge. But the
@@ -65,7 +65,7 @@ fn take_off_steal(process: &mut ProcessSample, excess_shares: &FxHashMap<u32, f6
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::fixtures::{process, sample};
+    use crate::fixtures::{process, sample};
 
     const MS: u64 = 1_000_000;
 

@@ -5,24 +5,26 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::Settings;
 use super::bpf::BpfTap;
 use super::budget::Policy;
 use super::by_cpu::reconcile;
-use super::cpu_time::{self, CpuTimes, StolenShares};
-use super::interrupts::Interrupts;
 use super::perf_group::Linux;
-use super::pid_files::{PidView, Stat};
 use super::pmu::Pmu;
 use super::probe::Probe;
 use super::processes::{Poller, Processes};
 use super::software::SoftwareEvents;
 use super::tap::Tap;
 use super::tracepoint::PerfTap;
-use super::{Settings, denial, tracers};
 use crate::host::Root;
 use crate::model::host::Host;
 use crate::model::sample::{CpuSample, Gap, Sample, Source, WorkingSet};
 use crate::model::status::Problem;
+use crate::sources::denial;
+use crate::sources::procfs::cpu_time::{self, CpuTimes, StolenShares};
+use crate::sources::procfs::interrupts::Interrupts;
+use crate::sources::procfs::pid_files::{PidView, Stat};
+use crate::sources::procfs::tracers;
 use crate::sys::process::{monotonic_time, unix_ms_now};
 
 const PARKED: &str = "counting syscalls went over budget, and this host has isolated or nohz_full CPUs, which each \

@@ -4,13 +4,9 @@ mod bpf;
 mod budget;
 mod by_cpu;
 mod collector;
-mod cpu_time;
-mod denial;
 mod feed;
-mod interrupts;
 mod ledger;
 mod perf_group;
-pub mod pid_files;
 mod pmu;
 mod probe;
 mod probe_cost;
@@ -20,19 +16,15 @@ mod software;
 mod survey;
 mod tap;
 mod tracepoint;
-pub mod tracers;
-pub mod working_set;
 
 use std::time::Duration;
 
 pub use collector::Collector;
-pub use cpu_time::CpuTimes;
-pub use denial::ensure_spare_descriptors;
 pub use feed::{Feed, Request};
 pub use survey::{survey, survey_counters};
 
+use crate::estimate::selection::Selection;
 use crate::model::sample::Source;
-use crate::model::selection::Selection;
 
 #[derive(Clone, Debug)]
 pub struct Settings {

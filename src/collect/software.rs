@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use super::denial::{self, Facility};
 use super::perf_group::{Event, GroupReader, Linux, LinuxGroup, SOFTWARE};
 use super::sharing::scale_to_total;
 use crate::model::sample::{CpuSample, Sample};
 use crate::model::status::Problem;
 use crate::model::value::Quality;
+use crate::sources::denial::{self, Facility};
 use crate::sys::process::monotonic_time;
 
 const PAGE_FAULTS: Event = Event {

@@ -1,16 +1,16 @@
 //! Which sources work on this host, and why the others don't.
 
 use super::collector::{hidden_processes, open_tap, read_interrupts};
-use super::cpu_time::CpuTimes;
-use super::denial;
 use super::perf_group::Linux;
-use super::pid_files::PidView;
 use super::pmu::Pmu;
 use super::software::SoftwareEvents;
 use crate::host::Root;
 use crate::model::host::Host;
 use crate::model::sample::{Gap, Source};
 use crate::model::status::{Problem, SourceStatus};
+use crate::sources::denial;
+use crate::sources::procfs::cpu_time::CpuTimes;
+use crate::sources::procfs::pid_files::PidView;
 
 /// Tries each source alone. The taps are attached for an instant.
 pub fn survey(host: &Host) -> Vec<SourceStatus> {

@@ -11,14 +11,14 @@ use perf_event::{SampleFlag, Sampler};
 use procfs::process::Process;
 
 use super::bpf::NATIVE_ABI;
-use super::denial::{self, Facility};
 use super::ledger::Ledger;
 use super::perf_group::{Event, TRACEPOINT};
 use super::tap::{Activity, Tap};
-use crate::model::human::text_from_bytes;
 use crate::model::sample::{SyscallCount, combine_calls};
 use crate::model::status::Problem;
 use crate::model::syscall::SyscallId;
+use crate::sources::denial::{self, Facility};
+use crate::text::human::text_from_bytes;
 
 /// A prime, so that a loop of a few calls is not always caught at the same one.
 pub const SAMPLE_PERIOD: u64 = 31;

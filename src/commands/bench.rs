@@ -8,11 +8,12 @@ use anyhow::{Result, bail};
 use super::args::Bench;
 use super::setup::check_cpus;
 use super::streams::{note, print};
-use crate::bench::{self, store};
+use crate::bench;
 use crate::host::{self, Root};
 use crate::model::host::Host;
 use crate::model::profile::Profile;
 use crate::output::{calibration, plot};
+use crate::record::profiles;
 
 pub fn run(args: &Bench) -> Result<()> {
     let host = host::read(&Root::live());
@@ -28,10 +29,10 @@ pub fn run(args: &Bench) -> Result<()> {
         .as_deref()
         .map(|path| read_baseline(path, &host))
         .transpose()?;
-    let destination = args
-        .output
-        .as_deref()
-        .map_or_else(store::Destination::default_one, store::Destination::at)?;
+    let destination = args.output.as_deref().map_or_else(
+        profiles::Destination::default_one,
+        profiles::Destination::at,
+    )?;
     let mut profile = bench::run(&host, args.quick, args.cpus.as_deref(), show_progress)?;
     if let Some(baseline) = baseline {
         profile.doubts.extend(
@@ -65,7 +66,7 @@ pub fn run(args: &Bench) -> Result<()> {
 }
 
 fn read_baseline(path: &Path, host: &Host) -> Result<Profile> {
-    let baseline = store::read(path)?;
+    let baseline = profiles::read(path)?;
     if let Some(why) = baseline.unfit_as_baseline(host) {
         bail!("can't use {} as the baseline: {why}", path.display());
     }

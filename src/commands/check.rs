@@ -7,14 +7,14 @@ use anyhow::{Context, Result};
 use super::args::{Check, TextOrJson};
 use super::setup::choose_profile;
 use super::streams::print;
-use crate::bench::store::Choice;
+use crate::analysis::advice::advise;
+use crate::analysis::report::Report;
 use crate::collect::{Collector, Settings, survey};
+use crate::cost::CostModel;
 use crate::host::{self, Root};
-use crate::model::advice::advise;
-use crate::model::cost::CostModel;
-use crate::model::report::Report;
 use crate::output::check::Findings;
 use crate::output::json;
+use crate::record::profiles::Choice;
 
 /// Advice is ranked on the workload, so a live host is watched for this long.
 const GLANCE: Duration = Duration::from_millis(500);

@@ -7,9 +7,9 @@ use anyhow::{Result, ensure};
 use super::args::{self, TextOrJson};
 use super::replay::{check_selection, for_each_sample, open};
 use super::streams::{note, print};
-use crate::bench::store;
-use crate::model::diff::{Diff, Summarizer, Summary};
+use crate::analysis::diff::{Diff, Summarizer, Summary};
 use crate::output::{diff, json};
+use crate::record::profiles;
 
 pub fn run(args: &args::Diff) -> Result<()> {
     let (before, after) = (
@@ -34,7 +34,7 @@ fn summarize(path: &Path, args: &args::Diff) -> Result<Summary> {
     let profile = match args.profile.as_deref() {
         Some(wanted) if wanted == Path::new("none") => None,
         Some(wanted) => {
-            let profile = store::read(wanted)?;
+            let profile = profiles::read(wanted)?;
             let mismatch = profile.mismatch(&header.host);
             mismatch.iter().for_each(|why| {
                 note(&format!(

@@ -5,14 +5,14 @@ use anyhow::Result;
 use super::args::{self, RatesFrom, Switch, TextOrJson};
 use super::setup::choose_profile;
 use super::streams::{note, print};
+use crate::analysis::report::Causes;
+use crate::cost::{CostModel, Estimate, Span, Workload};
 use crate::host::{self, Root};
-use crate::model::cost::{CostModel, Estimate, Span, Workload};
 use crate::model::entry::{Entry, PerEntry};
 use crate::model::host::Tlb;
-use crate::model::human::{bytes, count};
-use crate::model::report::Causes;
 use crate::model::value::Quality;
 use crate::output::{json, text};
+use crate::text::human::{bytes, count};
 
 const MOST_ENTRIES_PER_S: f64 = 20e6;
 

@@ -9,7 +9,7 @@ use super::setup::check_cpus;
 use super::streams::{note, print};
 use crate::bench::load::{Load, Point};
 use crate::host::{self, Root};
-use crate::model::human::count;
+use crate::text::human::count;
 
 pub fn run(args: &args::Load) -> Result<()> {
     check_cpus(args.cpus.as_deref(), &host::read(&Root::live()))?;

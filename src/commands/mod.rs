@@ -144,7 +144,7 @@ fn has_screen() -> bool {
 
 fn on_event_loop<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     // tokio's first runtime panics if it can't get descriptors for its signal pipe.
-    crate::collect::ensure_spare_descriptors()?;
+    crate::sources::denial::ensure_spare_descriptors()?;
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?

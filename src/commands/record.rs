@@ -7,10 +7,10 @@ use anyhow::{Context, Result, anyhow};
 use super::args::Record;
 use super::setup::{BadUsage, Setup};
 use super::streams::note;
-use crate::model::human::bytes;
 use crate::model::sample::{Gap, Source};
 use crate::record::{Header, Recorder};
 use crate::sys::files::Target;
+use crate::text::human::bytes;
 
 pub async fn run(args: Record) -> Result<()> {
     if args.file.as_os_str() == "-" {

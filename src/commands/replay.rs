@@ -7,10 +7,10 @@ use anyhow::{Context, Result, bail, ensure};
 use super::args::Replay;
 use super::setup::choose_profile;
 use super::streams::{Sink, note};
-use crate::bench::store::Choice;
+use crate::estimate::selection::Selection;
 use crate::model::sample::Sample;
-use crate::model::selection::Selection;
 use crate::output::batch::Batch;
+use crate::record::profiles::Choice;
 use crate::record::{Damage, Recording};
 
 pub fn open(path: &Path) -> Result<Recording> {

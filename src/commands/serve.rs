@@ -13,8 +13,8 @@ use tokio::task::JoinHandle;
 use super::args::Serve;
 use super::setup::Setup;
 use super::streams::note;
-use crate::model::cost::CostModel;
-use crate::model::report::Report;
+use crate::analysis::report::Report;
+use crate::cost::CostModel;
 use crate::output::prometheus::{self, Metrics};
 use crate::output::text;
 

@@ -6,16 +6,16 @@ use anyhow::{Result, bail};
 
 use super::args::{Live, Only, Printing, SourceChoice};
 use super::streams::note;
-use crate::bench::store::{self, Choice};
-use crate::collect::pid_files::{self, PidView};
 use crate::collect::{Feed, Settings};
+use crate::estimate::selection::Selection;
 use crate::host::{self, Root};
 use crate::model::host::Host;
-use crate::model::human::cpu_list;
 use crate::model::sample::{Sample, Source};
-use crate::model::selection::Selection;
 use crate::output::batch;
-use crate::sys::signals::{self, Signals, Wish};
+use crate::record::profiles::{self, Choice};
+use crate::sources::procfs::pid_files::{self, PidView};
+use crate::sys::signals::{self, Signalled, Signals};
+use crate::text::human::cpu_list;
 
 /// An error that exits with status 2.
 #[derive(Debug)]
@@ -93,10 +93,10 @@ impl Sampler<'_> {
         loop {
             tokio::select! {
                 sample = self.feed.next() => return sample.map(Ok),
-                wish = self.signals.next() => match wish {
-                    Wish::Stop(signal) => return Ok(Err(signal)),
-                    Wish::Resumed => {}
-                    Wish::Suspend => {
+                signalled = self.signals.next() => match signalled {
+                    Signalled::Stop(signal) => return Ok(Err(signal)),
+                    Signalled::Resumed => {}
+                    Signalled::Suspend => {
                         self.feed.stop();
                         signals::stop_self();
                         self.feed = self.setup.open_feed()?;
@@ -208,12 +208,12 @@ fn find_cgroup(path: &str) -> Result<String> {
 /// A profile that was asked for by name is used even if it is of another host, with a note.
 pub fn choose_profile(wanted: Option<&Path>, host: &Host) -> Result<Choice> {
     let Some(path) = wanted else {
-        return Ok(store::find_default(host));
+        return Ok(profiles::find_default(host));
     };
     if path == Path::new("none") {
         return Ok(Choice::none("--profile none"));
     }
-    let profile = store::read(path)?;
+    let profile = profiles::read(path)?;
     let mismatch = profile.mismatch(host).map(|why| {
         format!(
             "the profile {} does not match this host: {why}",

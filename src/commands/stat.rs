@@ -5,8 +5,9 @@ use anyhow::{Result, bail};
 use super::args::Stat;
 use super::setup::Setup;
 use super::streams::{Sink, note};
-use crate::collect::{pid_files, survey_counters};
+use crate::collect::survey_counters;
 use crate::output::batch::{Batch, Format};
+use crate::sources::procfs::pid_files;
 
 /// Fails before the first interval for a format that could only be empty.
 pub fn prepare(args: &Stat) -> Result<Setup> {

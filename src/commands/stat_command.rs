@@ -14,13 +14,13 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::args::Stat;
 use super::streams::{Sink, note};
-use crate::collect::pid_files::{self, PidView};
-use crate::model::merge::{Match, Merger};
+use crate::estimate::merge::{Match, Merger};
+use crate::estimate::selection::{MISSES_BRIEF_PROCESSES, keep_processes};
 use crate::model::sample::{Gap, Identity, ProcessSample, Sample, Source, SyscallCount};
-use crate::model::selection::{MISSES_BRIEF_PROCESSES, keep_processes};
 use crate::model::syscall::SyscallId;
 use crate::model::value::Quality;
 use crate::output::batch::Batch;
+use crate::sources::procfs::pid_files::{self, PidView};
 use crate::sys::process::{die_with_parent, keep_descriptor_limit, reap_any_child};
 
 pub async fn run(args: Stat) -> Result<ExitCode> {

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::model::human::printable;
 use crate::output::batch::Printed;
 use crate::sys::files::Target;
+use crate::text::human::printable;
 
 pub fn note(message: &str) {
     let _ = writeln!(io::stderr(), "kptitop: {}", printable(message));

@@ -5,9 +5,9 @@ use anyhow::Result;
 use super::args::{TextOrJson, Wss};
 use super::setup::check_pid;
 use super::streams::print;
-use crate::collect::working_set;
-use crate::model::human::{bytes, seconds};
 use crate::output::json;
+use crate::sources::procfs::working_set;
+use crate::text::human::{bytes, seconds};
 
 pub fn run(args: &Wss) -> Result<()> {
     check_pid(args.pid)?;

@@ -10,7 +10,7 @@ mod tests;
 pub use root::Root;
 
 use crate::model::host::{Arch, Host, HugePages};
-use crate::model::parse;
+use crate::text::parse;
 use cpuinfo::CpuInfo;
 
 const CPU_FOLDER: &str = "sys/devices/system/cpu";

@@ -3,7 +3,7 @@ use std::fs;
 use proptest::prelude::*;
 
 use super::*;
-use crate::model::fixtures::{seeded, shared_data, shared_table};
+use crate::fixtures::{seeded, shared_data, shared_table};
 use crate::model::host::KptiState::{Off, On, Unknown};
 
 const MELTDOWN: &str = "sys/devices/system/cpu/vulnerabilities/meltdown";

@@ -228,7 +228,7 @@ pub fn median(mut values: Vec<f64>) -> Option<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::fixtures::{host, profile};
+    use crate::fixtures::{host, profile};
 
     #[test]
     fn a_baseline_may_differ_in_kpti_alone() {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::counters::Reading;
+use super::counters::{Group, Reading};
 use super::syscall::SyscallId;
 use super::value::{Quality, Reason};
 
@@ -58,6 +58,17 @@ pub enum Gap {
     Llc,
     /// Some processes can't be seen at all.
     Processes,
+}
+
+impl Gap {
+    pub fn of_group(group: Group) -> Self {
+        match group {
+            Group::Ipc => Self::Ipc,
+            Group::DtlbWalks | Group::ItlbWalks => Self::Walks,
+            Group::DtlbCycles | Group::ItlbCycles => Self::WalkCycles,
+            Group::Llc | Group::SharedLlc => Self::Llc,
+        }
+    }
 }
 
 /// What a sample has been narrowed to.

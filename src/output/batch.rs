@@ -3,11 +3,11 @@
 use anyhow::Result;
 
 use super::{csv, json, text, tlbstat};
-use crate::model::advice::{self, TrendPoint};
-use crate::model::cost::CostModel;
+use crate::analysis::advice::{self, TrendPoint};
+use crate::analysis::report::Report;
+use crate::cost::CostModel;
 use crate::model::host::Host;
 use crate::model::profile::Profile;
-use crate::model::report::Report;
 use crate::model::sample::Sample;
 use crate::sys::process::utc_offset_s;
 

@@ -1,11 +1,11 @@
 //! What `kptitop bench` ends with: its tables and its plot.
 
 use super::plot::{Plot, curve_tag};
-use crate::model::cost::{Basis, CostModel, curve};
+use crate::cost::{Basis, CostModel, curve};
 use crate::model::entry::Entry;
 use crate::model::host::KptiState;
-use crate::model::human::{bytes, count, nanos, percent};
 use crate::model::profile::{Pattern, Profile, SweepPoint};
+use crate::text::human::{bytes, count, nanos, percent};
 
 pub fn working_set_label((pattern, size): (Pattern, u64)) -> String {
     format!(

@@ -4,13 +4,13 @@ use serde_json::{Value as Json, json};
 
 use super::table::labelled;
 use super::{json as report_json, text};
-use crate::model::advice::Advice;
+use crate::analysis::advice::Advice;
+use crate::analysis::report::Lead;
 use crate::model::entry::Entry;
 use crate::model::host::{Arch, Host};
-use crate::model::human::{self, nanos};
 use crate::model::profile::Profile;
-use crate::model::report::Lead;
 use crate::model::status::SourceStatus;
+use crate::text::human::{self, nanos};
 
 const LABEL_WIDTH: usize = 19;
 

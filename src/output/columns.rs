@@ -2,13 +2,13 @@
 
 use std::borrow::Cow;
 
+use crate::analysis::counters::Counters;
+use crate::analysis::report::{Cost, Lead, NOT_FOR_THIS_ROW, Row, Subject};
+use crate::cost::Span;
 use crate::model::cgroup;
-use crate::model::cost::Span;
-use crate::model::counters::Counters;
 use crate::model::host::Tlb;
-use crate::model::human::{self, printable};
-use crate::model::report::{Cost, Lead, NOT_FOR_THIS_ROW, Row, Subject};
 use crate::model::value::{Reason, Value, exact, measured};
+use crate::text::human::{self, printable};
 
 pub const IDLE: Reason = Reason::Fixed("idle: there is too little busy time to divide by");
 

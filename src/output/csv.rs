@@ -2,8 +2,8 @@
 
 use super::columns::{COUNTED, CPU_TIME, Column, ESTIMATED};
 use super::json::rounded;
-use crate::model::human::{printable, timestamp};
-use crate::model::report::{Report, Row, Subject};
+use crate::analysis::report::{Report, Row, Subject};
+use crate::text::human::{printable, timestamp};
 
 fn figures() -> impl Iterator<Item = &'static Column> {
     COUNTED.into_iter().chain([&CPU_TIME]).chain(ESTIMATED)

@@ -5,9 +5,9 @@ use serde_json::{Value as Json, json};
 use super::columns::{self, Column, Unit};
 use super::json::{SCHEMA, rounded};
 use super::table::{labelled, shorten};
-use crate::model::diff::{Diff, Pair, Summary};
-use crate::model::human::{self, printable};
+use crate::analysis::diff::{Diff, Pair, Summary};
 use crate::model::value::{Quality, number};
+use crate::text::human::{self, printable};
 
 const WIDTH: usize = 80;
 

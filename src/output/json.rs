@@ -4,13 +4,13 @@ use serde::{Serialize, Serializer};
 use serde_json::{Map, Value as Json, json};
 
 use super::columns::{self, Column, IDLE};
-use crate::model::advice::Advice;
-use crate::model::cost::Estimate;
+use crate::analysis::advice::Advice;
+use crate::analysis::report::{Causes, Cost, Probe, Report, Row, Subject};
+use crate::cost::Estimate;
 use crate::model::host::Host;
-use crate::model::human;
-use crate::model::report::verdict::Verdict;
-use crate::model::report::{Causes, Cost, Probe, Report, Row, Subject};
 use crate::model::sample::WorkingSet;
+use crate::output::verdict::Verdict;
+use crate::text::human;
 
 pub const SCHEMA: u32 = 1;
 

@@ -12,3 +12,4 @@ pub mod prometheus;
 pub mod table;
 pub mod text;
 mod tlbstat;
+pub mod verdict;

@@ -7,9 +7,9 @@ use ratatui::symbols::Marker;
 use ratatui::widgets::Widget;
 use ratatui::widgets::canvas::{Canvas, Line};
 
-use crate::model::cost::curve::{Curve, Origin, RATE_RANGE_PER_S};
+use crate::cost::curve::{Curve, Origin, RATE_RANGE_PER_S};
 use crate::model::host::Tlb;
-use crate::model::human;
+use crate::text::human;
 
 pub struct Axis {
     pub range: [f64; 2],

@@ -5,10 +5,10 @@ use std::fmt::Write;
 
 use super::columns::{self, Column, Getter, Unit};
 use super::json::rounded;
+use crate::analysis::report::{GroupBy, Report, Row};
 use crate::model::host::{Host, KptiState};
-use crate::model::human::printable;
-use crate::model::report::{GroupBy, Report, Row};
 use crate::model::value::number;
+use crate::text::human::printable;
 
 /// A label has at most this many values at a time; the rest are summed under `(other)`.
 const MOST_LABEL_VALUES: usize = 20;
@@ -314,7 +314,7 @@ impl Metrics {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::fixtures::{host, process, report, sample};
+    use crate::fixtures::{host, process, report, sample};
 
     #[test]
     fn labels_stay_bounded_and_inert_and_missing_figures_are_absent() {

@@ -3,7 +3,7 @@
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::columns::{Column, Columns};
-use crate::model::report::Row;
+use crate::analysis::report::Row;
 
 pub struct Layout {
     pub columns: Vec<(&'static Column, usize)>,
@@ -113,7 +113,7 @@ pub fn labelled(label: &str, label_width: usize, text: &str, width: usize) -> Ve
     let options = options
         .word_splitter(textwrap::WordSplitter::NoHyphenation)
         .break_words(false);
-    textwrap::wrap(&crate::model::human::printable(text), options)
+    textwrap::wrap(&crate::text::human::printable(text), options)
         .into_iter()
         .map(|line| line.into_owned())
         .collect()

@@ -4,14 +4,14 @@ use std::fmt::Write;
 
 use super::columns::{self, IDLE};
 use super::table::{Layout, labelled};
-use crate::model::advice::Advice;
-use crate::model::cost::Estimate;
+use crate::analysis::advice::Advice;
+use crate::analysis::report::{Causes, GroupBy, Lead, Probe, Report, Row};
+use crate::cost::Estimate;
 use crate::model::host::Host;
-use crate::model::human::{self, percent, printable};
-use crate::model::report::verdict::{Verdict, loss_with_range};
-use crate::model::report::{Causes, GroupBy, Lead, Probe, Report, Row};
 use crate::model::sample::Source;
 use crate::model::value::Reason;
+use crate::output::verdict::{Verdict, loss_with_range};
+use crate::text::human::{self, percent, printable};
 
 pub const WIDTH: usize = 100;
 const HEADER_EVERY: usize = 20;

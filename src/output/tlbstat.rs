@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow};
 
-use crate::model::report::Row;
+use crate::analysis::report::Row;
 use crate::model::value::Value;
 
 pub const HEADER_EVERY: usize = 25;
@@ -77,8 +77,8 @@ pub fn row(row: &Row) -> Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fixtures::{host, process, reading, report, sample};
     use crate::model::counters::Group;
-    use crate::model::fixtures::{host, process, reading, report, sample};
     use crate::model::host::KptiState;
 
     #[test]

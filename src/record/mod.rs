@@ -2,6 +2,7 @@
 //! docs/formats.md describes it.
 
 mod frame;
+pub mod profiles;
 mod reader;
 #[cfg(test)]
 mod tests;

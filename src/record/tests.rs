@@ -4,10 +4,8 @@ use proptest::prelude::*;
 
 use super::frame::{Kind, Label};
 use super::*;
+use crate::fixtures::{busy_sample, host, process, profile, reading, report, sample, seeded};
 use crate::model::counters::Group;
-use crate::model::fixtures::{
-    busy_sample, host, process, profile, reading, report, sample, seeded,
-};
 use crate::model::host::KptiState;
 use crate::model::sample::{Sample, Scope, ThreadSample, WorkingSet};
 use crate::model::value::Quality;
@@ -265,7 +263,7 @@ proptest! {
         let mut bytes = wire::encode(&numbered(0)).unwrap();
         changes.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
         if let Ok(sample) = wire::decode_sample(&bytes) {
-            prop_assert!(report(&header().host, &sample).total.loss_pct(crate::model::report::Lead::Today).is_none_or(|loss| loss < 100.0));
+            prop_assert!(report(&header().host, &sample).total.loss_pct(crate::analysis::report::Lead::Today).is_none_or(|loss| loss < 100.0));
         }
     }
 }

@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 
 use super::frame::{Kind, Label, MOST_BYTES};
 use super::{Header, MAGIC, VERSION, wire};
-use crate::model::cost::CostModel;
+use crate::analysis::report::Report;
+use crate::cost::CostModel;
 use crate::model::host::Host;
-use crate::model::report::Report;
 use crate::model::sample::Sample;
 
 /// A jump in replay unpacks at most this many samples.

@@ -6,14 +6,14 @@ use nix::sys::signal::{Signal, raise};
 use tokio::signal::unix::{self, SignalKind};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Wish {
+pub enum Signalled {
     Stop(Signal),
     /// Ctrl-Z. The probe must come off first, or it would run with nobody to keep its budget.
     Suspend,
     Resumed,
 }
 
-pub struct Signals(Vec<(Wish, unix::Signal)>);
+pub struct Signals(Vec<(Signalled, unix::Signal)>);
 
 impl Signals {
     pub fn listen() -> io::Result<Self> {
@@ -23,25 +23,29 @@ impl Signals {
             Signal::SIGQUIT,
             Signal::SIGHUP,
         ]
-        .map(|signal| (signal, Wish::Stop(signal)));
+        .map(|signal| (signal, Signalled::Stop(signal)));
         let all = stops.into_iter().chain([
-            (Signal::SIGTSTP, Wish::Suspend),
-            (Signal::SIGCONT, Wish::Resumed),
+            (Signal::SIGTSTP, Signalled::Suspend),
+            (Signal::SIGCONT, Signalled::Resumed),
         ]);
         // nohup asks for this by ignoring the signal.
         let wanted = all.filter(|(signal, _)| *signal != Signal::SIGHUP || !is_ignored(*signal));
         wanted
-            .map(|(signal, wish)| Ok((wish, unix::signal(SignalKind::from_raw(signal as i32))?)))
+            .map(|(signal, signalled)| {
+                Ok((
+                    signalled,
+                    unix::signal(SignalKind::from_raw(signal as i32))?,
+                ))
+            })
             .collect::<io::Result<_>>()
             .map(Self)
     }
 
-    pub async fn next(&mut self) -> Wish {
+    pub async fn next(&mut self) -> Signalled {
         std::future::poll_fn(|context| {
-            let arrived = self
-                .0
-                .iter_mut()
-                .find_map(|(wish, stream)| stream.poll_recv(context).is_ready().then_some(*wish));
+            let arrived = self.0.iter_mut().find_map(|(signalled, stream)| {
+                stream.poll_recv(context).is_ready().then_some(*signalled)
+            });
             arrived.map_or(std::task::Poll::Pending, std::task::Poll::Ready)
         })
         .await

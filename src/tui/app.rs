@@ -8,16 +8,16 @@ use ratatui::layout::Rect;
 use super::demo::Demo;
 use super::listing::{Listing, Topic};
 use super::timeline::{Point, Timeline};
-use crate::bench::store::Choice;
-use crate::model::advice::{self, Advice, TrendPoint};
-use crate::model::cost::CostModel;
+use crate::analysis::advice::{self, Advice, TrendPoint};
+use crate::analysis::report::{Report, Row};
+use crate::cost::CostModel;
 use crate::model::host::Host;
 use crate::model::profile::Profile;
-use crate::model::report::{Report, Row};
 use crate::model::sample::Sample;
 use crate::model::status::SourceStatus;
 use crate::model::value::number;
 use crate::output::columns::Column;
+use crate::record::profiles::Choice;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum View {

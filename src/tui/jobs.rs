@@ -8,10 +8,11 @@ use anyhow::{Context, Result};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::bench::load::Point;
-use crate::collect::{survey, working_set};
+use crate::collect::survey;
 use crate::model::host::Host;
 use crate::model::sample::WorkingSet;
 use crate::model::status::SourceStatus;
+use crate::sources::procfs::working_set;
 use crate::sys::process::die_with_parent;
 
 const WORKING_SET_TIME: Duration = Duration::from_secs(1);

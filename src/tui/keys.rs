@@ -10,9 +10,9 @@ use ratatui::layout::Position;
 use super::app::{App, Effect, Mode, View};
 use super::demo::Demo;
 use super::listing::{Listing, Topic};
+use crate::analysis::report::GroupBy;
 use crate::bench::load::Point;
-use crate::model::human::{bytes, printable, seconds};
-use crate::model::report::GroupBy;
+use crate::text::human::{bytes, printable, seconds};
 
 const INTERVALS_MS: [u64; 9] = [100, 250, 500, 1000, 2000, 3000, 5000, 10_000, 30_000];
 const MOST_DEPTH: usize = 8;

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::cmp::Ordering;
 
-use crate::model::report::{GroupBy, Report, Row, Subject};
+use crate::analysis::report::{GroupBy, Report, Row, Subject};
 use crate::model::value::number;
 use crate::output::columns::{self, Column, Columns, Getter};
 

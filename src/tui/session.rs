@@ -11,16 +11,16 @@ use super::app::{App, Calibration, Effect, View};
 use super::jobs::{self, Job, News};
 use super::terminal::{Screen, forward_input};
 use super::timeline::Timeline;
-use crate::bench::store::{Choice, Destination};
 use crate::collect::{Feed, Request, Settings};
+use crate::estimate::selection::Selection;
 use crate::model::host::Host;
-use crate::model::human::{self, bytes};
 use crate::model::sample::{Sample, WorkingSet};
-use crate::model::selection::Selection;
+use crate::record::profiles::{Choice, Destination};
 use crate::record::{Header, Recorder, Recording};
 use crate::sys::files::Target;
 use crate::sys::process::unix_ms_now;
-use crate::sys::signals::{self, Signals, Wish};
+use crate::sys::signals::{self, Signalled, Signals};
+use crate::text::human::{self, bytes};
 
 /// The first interval is short, so that nobody waits at an empty screen.
 const FIRST_FIGURES_WITHIN: Duration = Duration::from_millis(500);
@@ -94,10 +94,10 @@ async fn serve(
         let (focus, replay_step) = (session.app.focus(), session.replay_step());
         is_stale = true;
         let effect = tokio::select! {
-            wish = signals.next() => match wish {
-                Wish::Stop(_) => Some(Effect::Quit),
-                Wish::Suspend => Some(Effect::Suspend),
-                Wish::Resumed => screen.reopen().err().map(|_| Effect::Quit),
+            signalled = signals.next() => match signalled {
+                Signalled::Stop(_) => Some(Effect::Quit),
+                Signalled::Suspend => Some(Effect::Suspend),
+                Signalled::Resumed => screen.reopen().err().map(|_| Effect::Quit),
             },
             Some(news) = inbox.recv() => session.hear(news),
             sample = next_sample(&mut session.feed) => {

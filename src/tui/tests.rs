@@ -11,11 +11,11 @@ use super::app::{App, Effect, View};
 use super::timeline::Timeline;
 use super::views::{self, Look};
 use crate::bench::load::Reading;
-use crate::bench::store::Choice;
+use crate::fixtures::{busy_sample, host, process, profile, reading, sample};
 use crate::model::counters::Group;
-use crate::model::fixtures::{busy_sample, host, process, profile, reading, sample};
 use crate::model::host::KptiState;
 use crate::model::sample::{Sample, ThreadSample};
+use crate::record::profiles::Choice;
 
 const FULL: Look = Look {
     colour: true,

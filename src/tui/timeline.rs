@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 
-use crate::model::advice::TrendPoint;
-use crate::model::report::{Report, Row};
+use crate::analysis::advice::TrendPoint;
+use crate::analysis::report::{Report, Row};
+use crate::estimate::selection::Selection;
 use crate::model::sample::Sample;
-use crate::model::selection::Selection;
 use crate::model::value::number;
 use crate::record::{Recording, decode_sample, encode_sample};
 

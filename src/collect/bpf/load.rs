@@ -9,8 +9,8 @@ use aya_obj::generated::bpf_insn;
 use bytemuck::Pod;
 
 use super::layout::{Bank, Control, CpuState, Entry, Generations, Key};
-use crate::collect::denial::{self, Facility};
 use crate::model::status::Problem;
+use crate::sources::denial::{self, Facility};
 use crate::sys::bpf::{LoadError, Map, load_raw_tracepoint};
 
 const OBJECT: &[u8] = include_bytes!("../../../assets/probe.bpf.o");

@@ -8,14 +8,14 @@ use std::os::fd::{OwnedFd, RawFd};
 use bytemuck::Zeroable;
 
 use super::ledger::{Ledger, Tally};
-use super::pid_files::PidView;
 use super::tap::{Activity, SwitchHook, Tap};
-use crate::model::human::text_from_bytes;
 use crate::model::sample::{SyscallCount, combine_calls};
 use crate::model::status::Problem;
 use crate::model::syscall::{Abi, SyscallId};
+use crate::sources::procfs::pid_files::PidView;
 use crate::sys::bpf::{attach_raw_tracepoint, possible_cpus};
 use crate::sys::process::monotonic_time;
+use crate::text::human::text_from_bytes;
 use layout::{Control, CpuState, Entry, Key};
 use load::{Maps, Programs, refused};
 

@@ -7,13 +7,13 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use super::denial::{self, Facility};
 use super::perf_group::{GroupReader, Kernel, Linux};
 use crate::host::Root;
 use crate::model::counters::Reading;
 use crate::model::host::Host;
 use crate::model::sample::{CpuSample, Gap};
 use crate::model::status::Problem;
+use crate::sources::denial::{self, Facility};
 use plan::Planned;
 
 const ALL_GAPS: [Gap; 4] = [Gap::Ipc, Gap::Walks, Gap::WalkCycles, Gap::Llc];
@@ -44,7 +44,7 @@ impl<K: Kernel> Pmu<K> {
                 error.raw_os_error()
             {
                 pmu.gaps.insert(
-                    planned.group.gap(),
+                    Gap::of_group(planned.group),
                     Problem::incurable("the kernel or the hypervisor does not offer the event"),
                 );
                 continue;

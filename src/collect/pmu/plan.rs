@@ -9,9 +9,9 @@ use crate::collect::perf_group::{Event, HARDWARE};
 use crate::host::Root;
 use crate::model::counters::Group;
 use crate::model::host::{Arch, Host};
-use crate::model::parse;
 use crate::model::sample::Gap;
 use crate::model::status::Problem;
+use crate::text::parse;
 
 const DEVICES: &str = "sys/bus/event_source/devices";
 
@@ -106,7 +106,7 @@ pub fn plan(root: &Root, host: &Host, cpus: &[u32]) -> Plan {
         !plan
             .groups
             .iter()
-            .any(|planned| planned.group.gap() == *gap)
+            .any(|planned| Gap::of_group(planned.group) == *gap)
     }) {
         let problem = match (model_is_known, gap) {
             (false, _) => Problem::incurable(

@@ -5,8 +5,8 @@ use perf_event::Builder;
 
 use super::*;
 use crate::collect::perf_group::{Counts, OpenGroup};
+use crate::fixtures::{shared_data, shared_table};
 use crate::model::counters::Group;
-use crate::model::fixtures::{shared_data, shared_table};
 use crate::model::host::{Arch, ArmCore, Cpu, X86Model};
 
 /// Notes each group's `(type, config)` pairs, and counts 1,000 of each event a read.

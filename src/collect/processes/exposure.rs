@@ -2,9 +2,9 @@
 
 use super::Draft;
 use super::scaling::Exposure;
-use crate::collect::cpu_time::StolenShares;
 use crate::collect::probe::Watch;
 use crate::model::sample::{CpuShare, Source};
+use crate::sources::procfs::cpu_time::StolenShares;
 
 /// The share of a process's time on its CPUs that the hypervisor left to it.
 fn unstolen_share(shares: &[CpuShare], stolen_shares: &StolenShares) -> f64 {
@@ -64,7 +64,7 @@ pub(super) fn exposure(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::fixtures::process;
+    use crate::fixtures::process;
     use crate::model::sample::ProbeSample;
 
     #[test]

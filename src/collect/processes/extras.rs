@@ -2,8 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::collect::pid_files::{self, Stat};
 use crate::model::sample::{ProcessSample, ThreadSample, WorkingSet};
+use crate::sources::procfs::pid_files::{self, Stat};
 
 /// Bytes moved are read for this many of the processes that used most CPU.
 const METERED_PROCESSES: usize = 8;

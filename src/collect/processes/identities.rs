@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use crate::collect::pid_files::{self, Stat};
+use crate::sources::procfs::pid_files::{self, Stat};
 
 /// A young process is often still moving into its cgroup, so it is asked again sooner.
 const ASK_AGAIN: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(5)];

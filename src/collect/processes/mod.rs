@@ -11,9 +11,7 @@ use std::time::Instant;
 pub use polling::Poller;
 use rustc_hash::FxHashMap;
 
-use super::cpu_time::StolenShares;
 use super::ledger::{Ledger, Tally};
-use super::pid_files::PidView;
 use super::probe::Watch;
 use super::sharing::scale_to_total;
 use super::tracepoint::SAMPLE_PERIOD;
@@ -22,6 +20,8 @@ use crate::model::sample::{
 };
 use crate::model::syscall::SyscallId;
 use crate::model::value::Quality;
+use crate::sources::procfs::cpu_time::StolenShares;
+use crate::sources::procfs::pid_files::PidView;
 use exposure::exposure;
 use extras::Extras;
 use identities::Identities;

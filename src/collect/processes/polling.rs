@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use crate::collect::pid_files::{self, PidView, Stat};
+use crate::sources::procfs::pid_files::{self, PidView, Stat};
 use crate::sys::process::process_cpu_time;
 
 /// Baselines are read up front for this long; other processes get theirs when they first run.

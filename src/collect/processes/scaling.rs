@@ -224,7 +224,7 @@ impl Scaler {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::fixtures::process;
+    use crate::fixtures::process;
 
     /// One interval of one process; returns its calls in all.
     fn interval(scaler: &mut Scaler, pid: u32, seen: u64, exposure: Exposure) -> Option<u64> {

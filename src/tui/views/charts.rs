@@ -6,9 +6,9 @@ use ratatui::style::Color;
 use ratatui::widgets::Widget;
 
 use super::panel;
-use crate::model::human;
-use crate::model::report::{Lead, Report};
+use crate::analysis::report::{Lead, Report};
 use crate::output::plot::{Axis, Plot};
+use crate::text::human;
 use crate::tui::app::App;
 use crate::tui::timeline::{Figures, Timeline};
 

@@ -9,11 +9,11 @@ use unicode_width::UnicodeWidthStr;
 
 use super::{Look, panel, severity_style, take_bottom, take_top};
 use crate::model::host::KptiState;
-use crate::model::human::{self, printable};
-use crate::model::report::verdict::Verdict;
 use crate::output::table::labelled;
 use crate::output::text;
+use crate::output::verdict::Verdict;
 use crate::sys::process::utc_offset_s;
+use crate::text::human::{self, printable};
 use crate::tui::app::{App, Mode, View};
 
 /// From this width the verdict gets one line and not two.

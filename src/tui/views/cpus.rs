@@ -7,10 +7,10 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Paragraph, Widget};
 
 use super::{cost_style, overview, panel, table, take_bottom, take_top};
-use crate::model::human::percent;
-use crate::model::report::{Report, Row};
+use crate::analysis::report::{Report, Row};
 use crate::output::table::labelled;
 use crate::output::{columns, text};
+use crate::text::human::percent;
 use crate::tui::app::App;
 
 const LEVELS: [&str; 8] = ["▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"];

@@ -7,12 +7,12 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Paragraph, Widget};
 
 use super::{demo, overview, panel, take_bottom};
-use crate::model::cost::curve::{self, Curve};
+use crate::analysis::report::{Lead, Report, Row};
+use crate::cost::curve::{self, Curve};
 use crate::model::host::{Arch, Tlb};
-use crate::model::human::{count, percent, printable};
-use crate::model::report::{Lead, Report, Row};
 use crate::output::calibration::working_set_label;
 use crate::output::plot::{Mark, Plot, curve_color, curve_tag};
+use crate::text::human::{count, percent, printable};
 use crate::tui::app::App;
 
 const SIDE_WIDTH: u16 = 46;

@@ -8,7 +8,7 @@ use ratatui::widgets::{Paragraph, Widget, Wrap};
 
 use super::panel;
 use crate::model::host::Host;
-use crate::model::human::{bytes, count, percent};
+use crate::text::human::{bytes, count, percent};
 use crate::tui::demo::{Demo, Side};
 
 pub const HEIGHT: u16 = 10;

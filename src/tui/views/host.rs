@@ -6,12 +6,12 @@ use ratatui::style::Stylize;
 use ratatui::text::Line;
 
 use super::scrolled;
-use crate::model::advice;
-use crate::model::human::percent;
-use crate::model::report::{Lead, Report};
+use crate::analysis::advice;
+use crate::analysis::report::{Lead, Report};
 use crate::output::check::{Findings, Section};
 use crate::output::table::labelled;
 use crate::output::{columns, text};
+use crate::text::human::percent;
 use crate::tui::app::App;
 
 pub fn draw(app: &mut App, area: Rect, buffer: &mut Buffer) {

@@ -20,7 +20,7 @@ use ratatui::widgets::{Block, Paragraph, Widget};
 
 use super::app::{App, Drawn, Mode, View};
 use super::listing::Topic;
-use crate::model::report::{Lead, Report, Severity};
+use crate::analysis::report::{Lead, Report, Severity};
 use crate::output::plot;
 
 const SMALLEST: (u16, u16) = (40, 10);

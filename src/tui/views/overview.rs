@@ -9,9 +9,9 @@ use ratatui::widgets::{Paragraph, Widget};
 use super::charts::{self, Series};
 use super::table::{self, Table, bar};
 use super::{cost_style, curve, panel, take_bottom, take_top};
-use crate::model::human::percent;
-use crate::model::report::{Lead, Report, Row};
+use crate::analysis::report::{Lead, Report, Row};
 use crate::output::{columns, text};
+use crate::text::human::percent;
 use crate::tui::app::App;
 
 pub fn draw(app: &mut App, report: &Report, mut area: Rect, buffer: &mut Buffer) {

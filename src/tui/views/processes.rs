@@ -9,10 +9,10 @@ use ratatui::widgets::{Paragraph, Widget};
 use super::charts::{self, Series};
 use super::table::{self, Table};
 use super::{take_bottom, take_top};
-use crate::model::human::{bytes, printable};
-use crate::model::report::verdict::loss_with_range;
-use crate::model::report::{GroupBy, Lead, Report, Row, Subject};
+use crate::analysis::report::{GroupBy, Lead, Report, Row, Subject};
 use crate::output::columns;
+use crate::output::verdict::loss_with_range;
+use crate::text::human::{bytes, printable};
 use crate::tui::app::App;
 use crate::tui::listing::{RowKey, Topic};
 
@@ -22,7 +22,7 @@ pub fn draw(app: &mut App, report: &Report, mut area: Rect, buffer: &mut Buffer)
         (Topic::Groups(GroupBy::Cgroup), _) => format!("By cgroup: {}", rows.len()),
         (Topic::Groups(GroupBy::Command), _) => format!("By command: {}", rows.len()),
         (Topic::Members(_, name), _) => format!("Processes in {}: {}", printable(name), rows.len()),
-        (_, Some(why)) => format!("Some are missing: {}", printable(why.as_str())),
+        (_, Some(why)) => format!("Some are missing: {}", printable(&why.to_string())),
         (_, None) => format!("Processes that ran: {}", rows.len()),
     };
     table::caption(app, caption, &mut area, buffer);
@@ -104,7 +104,7 @@ fn facts(row: &Row, lead: Lead) -> Vec<Line<'static>> {
         format!("{} resident; ", bytes(size as f64))
     });
     let memory = match (&row.syscalls_per_s, process.working_set) {
-        (Err(why), _) => format!(" No syscalls: {}", printable(why.as_str())).dim(),
+        (Err(why), _) => format!(" No syscalls: {}", printable(&why.to_string())).dim(),
         (_, None) => {
             format!(" {resident}working set unknown, so the range allows for any (w measures it)")
                 .dim()

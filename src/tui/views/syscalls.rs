@@ -4,7 +4,7 @@ use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 
 use super::table;
-use crate::model::report::Report;
+use crate::analysis::report::Report;
 use crate::tui::app::App;
 
 pub fn draw(

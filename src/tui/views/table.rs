@@ -9,7 +9,7 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::Widget;
 
 use super::{cost_style, take_top};
-use crate::model::report::{Lead, Report, Row};
+use crate::analysis::report::{Lead, Report, Row};
 use crate::output::columns::{self, Column, Columns};
 use crate::output::table::{Layout, align};
 use crate::tui::app::App;
@@ -179,7 +179,7 @@ pub fn listing(
 pub fn caption(app: &App, text: String, area: &mut Rect, buffer: &mut Buffer) {
     let filter = &app.listing().filter;
     let filter = (!filter.is_empty())
-        .then(|| format!("  filter: {}", crate::model::human::printable(filter)).yellow());
+        .then(|| format!("  filter: {}", crate::text::human::printable(filter)).yellow());
     Line::from_iter([format!(" {text}").dim()].into_iter().chain(filter))
         .render(take_top(area, 1), buffer);
 }

@@ -1,0 +1,149 @@
+//! A whole recording boiled down to one report, with enough of its course to judge noise.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::analysis::report::Report;
+use crate::cost::CostModel;
+use crate::estimate::merge::{Match, Merger};
+use crate::model::host::Host;
+use crate::model::profile::{Profile, median};
+use crate::model::sample::{ProcessSample, Sample};
+
+/// CPU time and the work done in it, over one interval.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Step {
+    pub elapsed_s: f64,
+    pub cpu_s: f64,
+    pub work: f64,
+}
+
+pub struct Summary {
+    pub host: Host,
+    pub samples: usize,
+    /// Its processes are matched by name and cgroup, and kptitop's own are left out.
+    pub report: Report,
+    pub null_syscall_ns: Option<f64>,
+    /// The host's busy time, with syscalls as the work.
+    pub(super) steps: Vec<Step>,
+    /// For each program whose bytes were metered, its own time, with bytes as the work.
+    pub(super) io_steps: FxHashMap<Arc<str>, Vec<Step>>,
+}
+
+pub struct Summarizer {
+    merger: Merger,
+    null_syscall_ns: Vec<f64>,
+    steps: Vec<Step>,
+    io_steps: FxHashMap<Arc<str>, Vec<Step>>,
+}
+
+impl Summarizer {
+    pub fn new() -> Self {
+        Self {
+            merger: Merger::new(Match::NameAndCgroup),
+            null_syscall_ns: Vec::new(),
+            steps: Vec::new(),
+            io_steps: FxHashMap::default(),
+        }
+    }
+
+    pub fn add(&mut self, mut sample: Sample) {
+        let elapsed_s = sample.elapsed_ns as f64 / 1e9;
+        let cpu_s = |process: &ProcessSample| process.cpu_ns.unwrap_or(0) as f64 / 1e9;
+        let is_recorder = |process: &ProcessSample| {
+            &*process.who.name == "kptitop" && cpu_s(process) < 0.5 * elapsed_s
+        };
+        let recorder_s: f64 = sample
+            .processes
+            .iter()
+            .filter(|process| is_recorder(process))
+            .map(cpu_s)
+            .sum();
+        sample.processes.retain(|process| !is_recorder(process));
+        let selected = sample
+            .cpus
+            .iter()
+            .filter(|cpu| sample.scope.has_cpu(cpu.cpu));
+        let busy_s = match sample.scope.processes {
+            Some(_) => sample.processes.iter().map(cpu_s).sum(),
+            None => (selected
+                .filter_map(|cpu| cpu.busy_ns)
+                .map(|ns| ns as f64 / 1e9)
+                .sum::<f64>()
+                - recorder_s)
+                .max(0.0),
+        };
+        let calls = sample
+            .processes
+            .iter()
+            .filter_map(ProcessSample::total_calls)
+            .map(|calls| calls as f64)
+            .sum();
+        self.steps.push(Step {
+            elapsed_s,
+            cpu_s: busy_s,
+            work: calls,
+        });
+        let mut metered: FxHashMap<&Arc<str>, Step> = FxHashMap::default();
+        for (process, bytes) in sample
+            .processes
+            .iter()
+            .filter_map(|process| Some((process, process.io_bytes?)))
+        {
+            let step = metered.entry(&process.who.name).or_insert(Step {
+                elapsed_s,
+                ..Step::default()
+            });
+            (step.cpu_s, step.work) = (step.cpu_s + cpu_s(process), step.work + bytes as f64);
+        }
+        metered
+            .into_iter()
+            .for_each(|(name, step)| self.io_steps.entry(name.clone()).or_default().push(step));
+        self.null_syscall_ns
+            .extend(sample.probe.null_syscall_ns.map(f64::from));
+        self.merger.add(sample);
+    }
+
+    pub fn finish(self, host: &Host, profile: Option<&Profile>) -> Summary {
+        Summary {
+            host: host.clone(),
+            samples: self.steps.len(),
+            report: Report::new(host, &CostModel::new(host, profile), &self.merger.finish()),
+            null_syscall_ns: median(self.null_syscall_ns),
+            steps: self.steps,
+            io_steps: self.io_steps,
+        }
+    }
+}
+
+pub(super) fn total(steps: &[Step]) -> Step {
+    steps.iter().fold(Step::default(), |sum, step| Step {
+        elapsed_s: sum.elapsed_s + step.elapsed_s,
+        cpu_s: sum.cpu_s + step.cpu_s,
+        work: sum.work + step.work,
+    })
+}
+
+/// The standard error of a figure, as a share of it. It is taken over a few long stretches, since
+/// neighbouring intervals are alike.
+pub(super) fn noise(steps: &[Step], figure: impl Fn(Step) -> f64) -> f64 {
+    const STRETCHES: usize = 5;
+    let figures: Vec<f64> = steps
+        .chunks(steps.len().div_ceil(STRETCHES).max(1))
+        .map(total)
+        .map(&figure)
+        .filter(|f| f.is_finite())
+        .collect();
+    let (count, mean) = (figures.len() as f64, figure(total(steps)));
+    if count < 2.0 || !mean.is_normal() {
+        return 0.0;
+    }
+    (figures
+        .iter()
+        .map(|figure| (figure / mean - 1.0).powi(2))
+        .sum::<f64>()
+        / (count - 1.0)
+        / count)
+        .sqrt()
+}

@@ -1,0 +1,136 @@
+//! Finds a unit of work that two recordings share. Without one, more work looks like dearer work.
+
+use rustc_hash::FxHashMap;
+
+use super::HOUSEKEEPING_CPUS;
+use super::summary::{Step, Summary, noise, total};
+use crate::analysis::report::GroupBy;
+use crate::model::sample::Source;
+use crate::model::value::number;
+use crate::text::human::printable;
+
+pub struct Work {
+    /// What the unit is, and whether it was assumed.
+    pub unit: String,
+    pub assumed: bool,
+    /// After over before.
+    pub amount_ratio: f64,
+    pub cost_ratio: f64,
+    /// Standard errors, as shares.
+    pub amount_noise: f64,
+    pub cost_noise: f64,
+}
+
+pub fn find(before: &Summary, after: &Summary, throughput: Option<(f64, f64)>) -> Option<Work> {
+    let found = match throughput {
+        Some((before_per_s, after_per_s)) => {
+            let at_rate = |side: &Summary, per_s: f64| {
+                side.steps
+                    .iter()
+                    .map(|step| Step {
+                        work: per_s * step.elapsed_s,
+                        ..*step
+                    })
+                    .collect::<Vec<_>>()
+            };
+            Some(Work {
+                assumed: false,
+                ..compare(
+                    "the throughput given".into(),
+                    &at_rate(before, before_per_s),
+                    &at_rate(after, after_per_s),
+                )
+            })
+        }
+        None => by_bytes(before, after).or_else(|| by_syscalls(before, after)),
+    };
+    found.filter(|work| work.cost_ratio.is_normal() && work.amount_ratio.is_normal())
+}
+
+fn compare(unit: String, before: &[Step], after: &[Step]) -> Work {
+    let (amount, cost) = (
+        |step: Step| step.work / step.elapsed_s,
+        |step: Step| step.cpu_s / step.work,
+    );
+    Work {
+        unit,
+        assumed: true,
+        amount_ratio: amount(total(after)) / amount(total(before)),
+        cost_ratio: cost(total(after)) / cost(total(before)),
+        amount_noise: noise(before, amount).hypot(noise(after, amount)),
+        cost_noise: noise(before, cost).hypot(noise(after, cost)),
+    }
+}
+
+/// Bytes are the unit where one program that mostly reads and writes takes most of the CPU time.
+fn by_bytes(before: &Summary, after: &Summary) -> Option<Work> {
+    let programs = after.report.groups(GroupBy::Command);
+    let main = programs
+        .iter()
+        .filter(|program| after.io_steps.contains_key(&*program.name()))
+        .max_by(|a, b| {
+            number(&a.busy_pct)
+                .unwrap_or(0.0)
+                .total_cmp(&number(&b.busy_pct).unwrap_or(0.0))
+        })?;
+    let name = main.name();
+    let transfers_per_s: f64 = main
+        .syscalls
+        .iter()
+        .filter(|r| r.name.contains("read") || r.name.contains("write"))
+        .map(|r| r.per_s)
+        .sum();
+    let steps = [before, after].map(|side| {
+        side.io_steps
+            .get(&*name)
+            .filter(|steps| 2 * steps.len() >= side.samples)
+    });
+    let [Some(before_steps), Some(after_steps)] = steps else {
+        return None;
+    };
+    let cpus_busy = |steps: &[Step]| total(steps).cpu_s / total(steps).elapsed_s;
+    let others_busy = cpus_busy(&after.steps) - cpus_busy(after_steps);
+    let leads = others_busy <= HOUSEKEEPING_CPUS.max(1.5 * cpus_busy(after_steps))
+        && transfers_per_s >= 0.3 * number(&main.syscalls_per_s)?;
+    let moves_data = [before_steps, after_steps]
+        .iter()
+        .all(|steps| total(steps).work >= 1000.0 * total(steps).elapsed_s);
+    (leads && moves_data).then(|| {
+        compare(
+            format!("a byte read or written by {}", printable(&name)),
+            before_steps,
+            after_steps,
+        )
+    })
+}
+
+/// A syscall is the unit where the mix of syscalls has stayed the same.
+fn by_syscalls(before: &Summary, after: &Summary) -> Option<Work> {
+    const LEAST_CALLS_PER_CPU_S: f64 = 500.0;
+    const MOST_MIX_SHIFT: f64 = 0.15;
+    if before.report.probe.source == Source::Proc || after.report.probe.source == Source::Proc {
+        return None;
+    }
+    let mut shift: FxHashMap<&str, f64> = FxHashMap::default();
+    for (side, sign) in [(before, -1.0), (after, 1.0)] {
+        let rates = || side.report.processes.iter().flat_map(|row| &row.syscalls);
+        let (all_per_s, sum) = (
+            rates().map(|rate| rate.per_s).sum::<f64>(),
+            total(&side.steps),
+        );
+        if sum.work < LEAST_CALLS_PER_CPU_S * sum.cpu_s.max(0.2 * sum.elapsed_s) {
+            return None;
+        }
+        rates().for_each(|rate| {
+            *shift.entry(&rate.name).or_default() += sign * rate.per_s / all_per_s
+        });
+    }
+    let shifted = shift.values().map(|share| share.abs()).sum::<f64>() / 2.0;
+    (shifted <= MOST_MIX_SHIFT).then(|| {
+        compare(
+            "a syscall, as their mix is the same on both sides".into(),
+            &before.steps,
+            &after.steps,
+        )
+    })
+}

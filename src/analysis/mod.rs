@@ -1,0 +1,6 @@
+//! What samples mean: a priced report, advice, and what changed between two recordings.
+
+pub mod advice;
+pub mod counters;
+pub mod diff;
+pub mod report;

@@ -1,0 +1,442 @@
+//! A sample to a report.
+
+use super::pricing::{Bill, Pricer, Shares};
+use super::{Probe, Process, Report, Row, Subject};
+use crate::analysis::counters::CounterReader;
+use crate::cost::{CostModel, Workload};
+use crate::model::entry::Entry;
+use crate::model::host::Host;
+use crate::model::sample::{CpuSample, Gap, ProcessSample, Sample, Source, ThreadSample};
+use crate::model::value::{Measured, Quality, Reason, Value, add, exact, measured, number};
+
+/// Below these shares of one CPU, there is too little busy time to divide by.
+const IDLE_CPU_SHARE: f64 = 0.03;
+pub(super) const IDLE_PROCESS_SHARE: f64 = 0.01;
+/// Housekeeping grows with the CPUs, so a big host is idle up to this share of them all.
+const IDLE_HOST_SHARE: f64 = 0.005;
+
+/// A sampled sum can be too high, so it is called a lower bound only where processes with more than
+/// this share of the CPU time are missing from it.
+pub(super) const MOSTLY_UNSEEN: f64 = 1.0 / 3.0;
+
+const NO_BASELINE: Reason = Reason::Fixed("the process was not seen at both ends of the interval");
+const BETWEEN_WINDOWS: Reason =
+    Reason::Fixed("the process has run only between the probe's windows");
+
+impl Report {
+    pub fn new(host: &Host, model: &CostModel, sample: &Sample) -> Self {
+        let elapsed_ns = sample.elapsed_ns.max(1) as f64;
+        let builder = Builder {
+            sample,
+            elapsed_ns,
+            counters: CounterReader::new(sample),
+        };
+        let mut pricer = Pricer::new(host, model, elapsed_ns);
+        let selected: Vec<&CpuSample> = sample
+            .cpus
+            .iter()
+            .filter(|cpu| sample.scope.has_cpu(cpu.cpu))
+            .collect();
+
+        let mut processes: Vec<_> = sample
+            .processes
+            .iter()
+            .map(|p| builder.process_row(p, &mut pricer))
+            .collect();
+        let mut total = builder.total_row(&selected, &processes);
+        let shares = builder.total_shares(&total, &selected);
+        if let Ok(shares) = shares {
+            pricer.count(&builder.unattributed(&total, &selected, &pricer, shares.busy_ns));
+        }
+        let busy_ns = shares.as_ref().map_or(0.0, |shares| shares.busy_ns);
+        let bill = pricer.with_walks(
+            pricer.total,
+            pricer.entries.sum(),
+            busy_ns,
+            walk_pct(&total),
+        );
+        pricer.fill(&mut total, shares.map(|shares| (bill, shares)));
+
+        let walk_factor = bill.today_ns.mid / pricer.total.today_ns.mid.max(f64::MIN_POSITIVE);
+        for (row, priced) in &mut processes {
+            let adjusted = |(bill, shares): (Bill, Shares)| {
+                (
+                    pricer.with_today(bill, bill.today_ns.mid * walk_factor),
+                    shares,
+                )
+            };
+            pricer.fill(row, priced.clone().map(adjusted));
+        }
+        let lead = pricer.lead;
+        Self {
+            end_unix_ms: sample.end_unix_ms,
+            interval_s: elapsed_ns / 1e9,
+            scope: sample.scope.clone(),
+            lead,
+            causes: pricer.causes(total.cost_cpu_pct(lead).unwrap_or(0.0)),
+            cpus: builder.cpu_rows(&pricer, bill),
+            processes: super::group::dearest_first(
+                processes.into_iter().map(|(row, _)| row).collect(),
+                lead,
+            ),
+            threads: sample
+                .threads
+                .iter()
+                .map(|thread| builder.thread_row(thread))
+                .collect(),
+            total,
+            probe: builder.probe(),
+            processes_missing: sample
+                .gaps
+                .contains_key(&Gap::Processes)
+                .then(|| sample.why_missing(Gap::Processes)),
+        }
+    }
+}
+
+type Priced = Result<(Bill, Shares), Reason>;
+
+struct Builder<'a> {
+    sample: &'a Sample,
+    elapsed_ns: f64,
+    counters: CounterReader<'a>,
+}
+
+impl Builder<'_> {
+    fn per_s(&self, count: Option<u64>, quality: Quality, why: impl FnOnce() -> Reason) -> Value {
+        count
+            .ok_or_else(why)
+            .and_then(|count| measured(count as f64 * 1e9 / self.elapsed_ns, quality))
+    }
+
+    fn pct(&self, ns: Option<u64>, quality: Quality, why: impl FnOnce() -> Reason) -> Value {
+        ns.ok_or_else(why)
+            .and_then(|ns| measured(100.0 * ns as f64 / self.elapsed_ns, quality))
+    }
+
+    fn in_interval(&self, per_s: &Value) -> f64 {
+        number(per_s).unwrap_or(0.0) * self.elapsed_ns / 1e9
+    }
+
+    fn process_row(&self, process: &ProcessSample, pricer: &mut Pricer) -> (Row, Priced) {
+        let why_no_calls = || match self.sample.gaps.contains_key(&Gap::Syscalls) {
+            true => self.sample.why_missing(Gap::Syscalls),
+            false => BETWEEN_WINDOWS,
+        };
+        let mut row = Row {
+            busy_pct: self.pct(process.cpu_ns, process.accounts, || NO_BASELINE),
+            syscalls_per_s: self.per_s(
+                process.total_calls(),
+                process.syscall_quality,
+                why_no_calls,
+            ),
+            cswch_per_s: self.per_s(process.switches, process.accounts, || NO_BASELINE),
+            faults_per_s: self.per_s(process.faults, process.accounts, || NO_BASELINE),
+            ..Row::empty(Subject::Process(Process {
+                who: process.who.clone(),
+                exited: process.exited,
+                io_bytes_per_s: process
+                    .io_bytes
+                    .map(|bytes| bytes as f64 * 1e9 / self.elapsed_ns),
+                resident_bytes: process.resident_bytes,
+                working_set: process.working_set,
+            }))
+        };
+        // Without its CPU time a process is priced as if it had the interval to itself, and has no loss.
+        let busy_ns = process
+            .cpu_ns
+            .filter(|ns| *ns > 0)
+            .map_or(self.elapsed_ns, |ns| ns as f64);
+        let (bill, syscalls) = pricer.count_process(process, busy_ns);
+        row.syscalls = syscalls;
+        let idle = process
+            .cpu_ns
+            .is_none_or(|ns| (ns as f64) < IDLE_PROCESS_SHARE * self.elapsed_ns);
+        let shares = entry_quality(&row).map(|quality| Shares {
+            capacity_ns: self.elapsed_ns,
+            busy_ns,
+            idle,
+            quality,
+        });
+        (row, shares.map(|shares| (bill, shares)))
+    }
+
+    fn cpu_rates(&self, cpu: &CpuSample) -> Row {
+        let why = |gap| move || self.sample.why_missing(gap);
+        Row {
+            busy_pct: self.pct(cpu.busy_ns, Quality::Exact, why(Gap::Busy)),
+            syscalls_per_s: self.per_s(cpu.syscalls, self.sample.probe.quality, why(Gap::Syscalls)),
+            cswch_per_s: self.per_s(
+                cpu.switches,
+                self.sample.probe.event_quality,
+                why(Gap::SoftwareEvents),
+            ),
+            faults_per_s: self.per_s(
+                cpu.faults,
+                self.sample.probe.event_quality,
+                why(Gap::SoftwareEvents),
+            ),
+            irqs_per_s: self.per_s(cpu.interrupts, Quality::Exact, why(Gap::Interrupts)),
+            ..Row::empty(Subject::Cpu {
+                cpu: cpu.cpu,
+                selected: self.sample.scope.has_cpu(cpu.cpu),
+            })
+        }
+    }
+
+    /// Sums the CPUs, or the processes where those were chosen or are all that there is.
+    fn total_row(&self, selected: &[&CpuSample], processes: &[(Row, Priced)]) -> Row {
+        let sample = self.sample;
+        let cpus: Vec<Row> = selected.iter().map(|cpu| self.cpu_rates(cpu)).collect();
+        let of_cpus = |field: fn(&Row) -> &Value| {
+            let sum = cpus
+                .iter()
+                .map(|row| field(row).clone())
+                .reduce(|a, b| add(&a, &b));
+            sum.unwrap_or(Err(Reason::Fixed("none of the chosen CPUs is online")))
+        };
+        let with_quality = |quality| move |sum: Measured| Measured { quality, ..sum };
+        // Kernel threads' zeros must not pass for a count of the processes that could not be read.
+        let of_processes = |field: fn(&Row) -> &Value| {
+            let counts = processes.iter().map(|(row, _)| {
+                (
+                    row.process().is_some_and(|p| p.who.kernel_thread),
+                    field(row),
+                )
+            });
+            let counts =
+                counts.filter(|(kernel_thread, count)| !kernel_thread || number(count) > Some(0.0));
+            match (
+                counts
+                    .map(|(_, count)| count.clone())
+                    .reduce(|a, b| add(&a, &b)),
+                sample.gaps.contains_key(&Gap::Processes),
+            ) {
+                (None, true) => Err(sample.why_missing(Gap::Processes)),
+                (None, false) => exact(0.0),
+                (Some(sum), true) => sum.map(with_quality(Quality::Partial)),
+                (Some(sum), false) => sum,
+            }
+        };
+        let chosen = sample.scope.processes.is_some();
+        let sum = |field: fn(&Row) -> &Value, host_count: Option<u64>| match chosen {
+            true => of_processes(field),
+            false => self
+                .per_s(host_count, Quality::Exact, || NO_BASELINE)
+                .or_else(|_| of_cpus(field)),
+        };
+        let syscalls_per_s = match sum(|row| &row.syscalls_per_s, None) {
+            Err(why) if processes.is_empty() => Err(why),
+            Err(_) => of_processes(|row| &row.syscalls_per_s).map(with_quality(Quality::Partial)),
+            counted if sample.probe.source == Source::Proc => {
+                counted.map(with_quality(Quality::Partial))
+            }
+            counted if sample.unseen_share() > MOSTLY_UNSEEN => {
+                counted.map(with_quality(Quality::Partial))
+            }
+            // A few processes that ran only between windows are part of the sampling error.
+            counted if sample.probe.quality == Quality::Sampled => {
+                counted.map(with_quality(Quality::Sampled))
+            }
+            counted => counted,
+        };
+        let per_cpu = |sum: Measured| Measured {
+            value: sum.value / selected.len().max(1) as f64,
+            ..sum
+        };
+        Row {
+            busy_pct: sum(|row| &row.busy_pct, None).map(per_cpu),
+            syscalls_per_s,
+            cswch_per_s: sum(|row| &row.cswch_per_s, sample.host_switches),
+            faults_per_s: sum(|row| &row.faults_per_s, sample.host_faults),
+            irqs_per_s: of_cpus(|row| &row.irqs_per_s),
+            counters: Some(Box::new(self.counters.figures(selected))),
+            ..Row::empty(Subject::Total)
+        }
+    }
+
+    fn total_shares(&self, total: &Row, selected: &[&CpuSample]) -> Result<Shares, Reason> {
+        let capacity_ns = self.elapsed_ns * selected.len().max(1) as f64;
+        let busy_ns = total.busy_pct.clone()?.value / 100.0 * capacity_ns;
+        let idle = match self.sample.scope.processes {
+            Some(_) => busy_ns < IDLE_PROCESS_SHARE * self.elapsed_ns,
+            None => {
+                let busiest_ns = selected
+                    .iter()
+                    .filter_map(|cpu| cpu.busy_ns)
+                    .max()
+                    .unwrap_or(0) as f64;
+                busy_ns < IDLE_CPU_SHARE * self.elapsed_ns
+                    || (busy_ns < IDLE_HOST_SHARE * capacity_ns
+                        && busiest_ns < 3.0 * IDLE_CPU_SHARE * self.elapsed_ns)
+            }
+        };
+        Ok(Shares {
+            capacity_ns,
+            busy_ns,
+            idle,
+            quality: entry_quality(total)?,
+        })
+    }
+
+    /// Interrupts, and whatever else the CPUs counted that no process in the sample accounts for.
+    fn unattributed(
+        &self,
+        total: &Row,
+        selected: &[&CpuSample],
+        pricer: &Pricer,
+        busy_ns: f64,
+    ) -> Workload {
+        let mut rest = Workload {
+            busy_ns,
+            ..Workload::default()
+        };
+        rest.entries[Entry::Null] =
+            (self.in_interval(&total.syscalls_per_s) - pricer.entries.syscalls()).max(0.0);
+        rest.entries[Entry::Fault] =
+            (self.in_interval(&total.faults_per_s) - pricer.entries[Entry::Fault]).max(0.0);
+        rest.entries[Entry::Interrupt] = selected.iter().map(|cpu| self.user_interrupts(cpu)).sum();
+        if self.sample.processes.is_empty() {
+            rest.entries[Entry::Switch] = self.in_interval(&total.cswch_per_s);
+        } else {
+            // They fall among the processes' own entries, so they share those short gaps.
+            rest.busy_ns *=
+                rest.entries.sum() / (rest.entries.sum() + pricer.entries.sum()).max(1.0);
+        }
+        rest
+    }
+
+    /// An interrupt switches page tables only if it arrives in user mode.
+    fn user_interrupts(&self, cpu: &CpuSample) -> f64 {
+        cpu.interrupts.unwrap_or(0) as f64 * (cpu.user_ns as f64 / self.elapsed_ns).min(1.0)
+    }
+
+    /// Each CPU is priced on its own rates, and then scaled so that the CPUs add up to the total.
+    fn cpu_rows(&self, pricer: &Pricer, total: Bill) -> Vec<Row> {
+        let all_calls = pricer.entries.syscalls();
+        let mut sum = Bill::default();
+        let mut priced_row = |cpu: &CpuSample| {
+            let mut row = self.cpu_rates(cpu);
+            row.counters = Some(Box::new(self.counters.figures(&[cpu])));
+            let mut workload = Workload {
+                busy_ns: cpu.busy_ns.unwrap_or(0) as f64,
+                ..Workload::default()
+            };
+            let calls = cpu.syscalls.unwrap_or(0) as f64;
+            for (entry, count) in pricer
+                .entries
+                .iter()
+                .filter(|(entry, _)| entry.is_syscall())
+            {
+                let share = if all_calls > 0.0 {
+                    count / all_calls
+                } else {
+                    f64::from(entry == Entry::Null)
+                };
+                workload.entries[entry] = calls * share;
+            }
+            workload.entries[Entry::Switch] = cpu.switches.unwrap_or(0) as f64;
+            workload.entries[Entry::Fault] = cpu.faults.unwrap_or(0) as f64;
+            workload.entries[Entry::Interrupt] = self.user_interrupts(cpu);
+            let busy_ns = workload.busy_ns;
+            let bill = pricer.with_walks(
+                pricer.quote(&workload),
+                workload.entries.sum(),
+                busy_ns,
+                walk_pct(&row),
+            );
+            if self.sample.scope.has_cpu(cpu.cpu) {
+                sum += bill;
+            }
+            let idle = busy_ns < IDLE_CPU_SHARE * self.elapsed_ns;
+            let quality = row.busy_pct.clone().and_then(|_| entry_quality(&row));
+            (
+                row,
+                quality.map(|quality| {
+                    (
+                        bill,
+                        Shares {
+                            capacity_ns: self.elapsed_ns,
+                            busy_ns,
+                            idle,
+                            quality,
+                        },
+                    )
+                }),
+            )
+        };
+        let rows: Vec<(Row, Priced)> = self.sample.cpus.iter().map(&mut priced_row).collect();
+        let finish = |(mut row, priced): (Row, Priced)| {
+            let scaled = matches!(row.subject, Subject::Cpu { selected: true, .. })
+                && row.syscalls_per_s.is_ok();
+            pricer.fill(
+                &mut row,
+                priced.map(|(bill, shares)| {
+                    (
+                        if scaled {
+                            bill.apportioned(sum, total)
+                        } else {
+                            bill
+                        },
+                        shares,
+                    )
+                }),
+            );
+            row
+        };
+        rows.into_iter().map(finish).collect()
+    }
+
+    fn thread_row(&self, thread: &ThreadSample) -> Row {
+        Row {
+            busy_pct: self.pct(Some(thread.cpu_ns), Quality::Exact, || NO_BASELINE),
+            cswch_per_s: self.per_s(Some(thread.switches), Quality::Exact, || NO_BASELINE),
+            faults_per_s: self.per_s(Some(thread.faults), Quality::Exact, || NO_BASELINE),
+            ..Row::empty(Subject::Thread {
+                pid: thread.pid,
+                tid: thread.tid,
+                name: thread.name.clone(),
+            })
+        }
+    }
+
+    fn probe(&self) -> Probe {
+        let probe = &self.sample.probe;
+        Probe {
+            source: probe.source,
+            duty_pct: (100.0 * probe.watched_ns as f64 / self.elapsed_ns).min(100.0),
+            overhead_pct: 100.0 * probe.overhead_ns as f64 / self.elapsed_ns,
+            dropped: probe.dropped,
+            call_cost_ns: probe.call_cost_ns,
+            null_syscall_ns: probe.null_syscall_ns,
+            shortfall: (probe.source == Source::Proc)
+                .then(|| self.sample.why_missing(Gap::Syscalls)),
+        }
+    }
+}
+
+/// The quality of an estimate made from a row's rates; none can be made if all are missing.
+fn entry_quality(row: &Row) -> Result<Quality, Reason> {
+    let quality = add(
+        &add(&row.syscalls_per_s, &row.cswch_per_s),
+        &row.faults_per_s,
+    )?
+    .quality;
+    // Sampled syscalls can be too high, so an estimate from them is no lower bound.
+    Ok(
+        if row
+            .syscalls_per_s
+            .as_ref()
+            .is_ok_and(|rate| rate.quality == Quality::Sampled)
+        {
+            Quality::Sampled
+        } else {
+            quality
+        },
+    )
+}
+
+fn walk_pct(row: &Row) -> Option<f64> {
+    let counters = row.counters.as_ref()?;
+    Some(number(&counters.dtlb_walk_pct)? + number(&counters.itlb_walk_pct)?)
+}

@@ -1,0 +1,229 @@
+//! Other cuts of a report's processes: by cgroup, by command name, and by syscall.
+
+use std::borrow::Cow;
+
+use rustc_hash::FxHashMap;
+
+use super::build::{IDLE_PROCESS_SHARE, MOSTLY_UNSEEN};
+use super::{Cost, Lead, Report, Row, Subject, SyscallRate};
+use crate::cost::{Estimate, Span};
+use crate::model::cgroup;
+use crate::model::host::Tlb;
+use crate::model::value::{Quality, add, measured, number};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GroupBy {
+    Cgroup,
+    Command,
+}
+
+impl GroupBy {
+    /// The name of the group that a process's row belongs to.
+    pub fn name_of(self, row: &Row) -> String {
+        match self {
+            Self::Command => row.name().into_owned(),
+            Self::Cgroup => {
+                let path = row
+                    .process()
+                    .and_then(|process| process.who.cgroup.as_deref());
+                path.map_or_else(|| "(unknown)".into(), cgroup::short_name)
+            }
+        }
+    }
+}
+
+/// Sorts by cost, then by CPU time. Rows are large, so the keys are sorted and each row moves once.
+pub fn dearest_first(mut rows: Vec<Row>, lead: Lead) -> Vec<Row> {
+    let key = |pct: Option<f64>| std::cmp::Reverse(pct.map(|pct| pct.max(0.0).to_bits()));
+    rows.sort_by_cached_key(|row| (key(row.cost_cpu_pct(lead)), key(number(&row.busy_pct))));
+    rows
+}
+
+impl Report {
+    pub fn groups(&self, by: GroupBy) -> Vec<Row> {
+        let mut members: std::collections::BTreeMap<String, Vec<&Row>> = Default::default();
+        for row in &self.processes {
+            members.entry(by.name_of(row)).or_default().push(row);
+        }
+        dearest_first(
+            members
+                .into_iter()
+                .map(|(name, rows)| sum_rows(name, &rows))
+                .collect(),
+            self.lead,
+        )
+    }
+
+    /// A row for each syscall that these processes make, dearest first.
+    pub fn syscall_rows<'a>(&self, processes: impl IntoIterator<Item = &'a Row>) -> Vec<Row> {
+        struct Tally<'a> {
+            sum: SyscallRate,
+            quality: Quality,
+            callers: usize,
+            top: (f64, &'a Row),
+        }
+        let mut tallies: FxHashMap<&str, Tally> = FxHashMap::default();
+        for row in processes {
+            let quality = row
+                .syscalls_per_s
+                .as_ref()
+                .map_or(Quality::Partial, |rate| rate.quality);
+            for rate in &row.syscalls {
+                let tally = tallies.entry(&rate.name).or_insert_with(|| Tally {
+                    sum: SyscallRate {
+                        name: rate.name.clone(),
+                        per_s: 0.0,
+                        cost_cpu_pct: 0.0,
+                    },
+                    quality,
+                    callers: 0,
+                    top: (0.0, row),
+                });
+                tally.sum.per_s += rate.per_s;
+                tally.sum.cost_cpu_pct += rate.cost_cpu_pct;
+                tally.callers += 1;
+                if rate.per_s > tally.top.0 {
+                    (tally.top, tally.quality) = ((rate.per_s, row), quality);
+                }
+            }
+        }
+        let row = |tally: Tally| {
+            let (name, top_caller) = (tally.sum.name.clone(), tally.top.1.name().into_owned());
+            self.rate_row(
+                Subject::Syscall {
+                    name,
+                    top_caller,
+                    callers: tally.callers,
+                },
+                &tally.sum,
+                tally.quality,
+            )
+        };
+        let mut rows: Vec<Row> = tallies.into_values().map(row).collect();
+        rows.sort_by(|a, b| a.name().cmp(&b.name()));
+        dearest_first(rows, self.lead)
+    }
+
+    /// The processes that make a syscall, each with its figures for that syscall alone.
+    pub fn callers_of(&self, syscall: &str) -> Vec<Row> {
+        let caller = |row: &Row| {
+            let rate = row.syscalls.iter().find(|rate| rate.name == syscall)?;
+            Some(self.rate_row(
+                row.subject.clone(),
+                rate,
+                row.syscalls_per_s.as_ref().ok()?.quality,
+            ))
+        };
+        dearest_first(
+            self.processes.iter().filter_map(caller).collect(),
+            self.lead,
+        )
+    }
+
+    fn rate_row(&self, subject: Subject, rate: &SyscallRate, quality: Quality) -> Row {
+        let mut row = Row {
+            syscalls_per_s: measured(rate.per_s, quality),
+            ..Row::empty(subject)
+        };
+        let cost = self.total.cost(self.lead).clone();
+        let cost = cost.map(|total| Estimate {
+            cpu_pct: rate.cost_cpu_pct,
+            loss_pct: None,
+            quality,
+            ..total
+        });
+        match self.lead {
+            Lead::Today => row.kpti = cost,
+            Lead::WhatIf(Tlb::Kept) => row.if_pcid = cost,
+            Lead::WhatIf(Tlb::Flushed) => row.if_no_pcid = cost,
+        }
+        row
+    }
+}
+
+fn sum_rows(name: String, rows: &[&Row]) -> Row {
+    let mut sum = Row::empty(Subject::Group {
+        name,
+        members: rows.len(),
+    });
+    let total = |field: fn(&Row) -> &crate::model::value::Value| {
+        rows.iter()
+            .map(|row| field(row).clone())
+            .reduce(|a, b| add(&a, &b))
+            .unwrap_or(Err(super::NOT_FOR_THIS_ROW))
+    };
+    sum.busy_pct = total(|row| &row.busy_pct);
+    sum.syscalls_per_s = total(|row| &row.syscalls_per_s);
+    sum.cswch_per_s = total(|row| &row.cswch_per_s);
+    sum.faults_per_s = total(|row| &row.faults_per_s);
+    sum.entry_cpu_pct = total(|row| &row.entry_cpu_pct);
+    let busy_pct = number(&sum.busy_pct).unwrap_or(0.0);
+    sum.kpti = sum_costs(rows, |row| &row.kpti, busy_pct);
+    sum.if_pcid = sum_costs(rows, |row| &row.if_pcid, busy_pct);
+    sum.if_no_pcid = sum_costs(rows, |row| &row.if_no_pcid, busy_pct);
+    if is_sampled_and_mostly_seen(rows, busy_pct) {
+        sum.syscalls_per_s
+            .iter_mut()
+            .for_each(|rate| rate.quality = Quality::Sampled);
+        let costs = [&mut sum.kpti, &mut sum.if_pcid, &mut sum.if_no_pcid]
+            .into_iter()
+            .flatten();
+        costs.for_each(|cost| cost.quality = cost.quality.min(Quality::Sampled));
+    }
+    let mut by_name: std::collections::BTreeMap<&Cow<str>, (f64, f64)> = Default::default();
+    for rate in rows.iter().flat_map(|row| &row.syscalls) {
+        let (per_s, cost_cpu_pct) = by_name.entry(&rate.name).or_default();
+        (*per_s, *cost_cpu_pct) = (*per_s + rate.per_s, *cost_cpu_pct + rate.cost_cpu_pct);
+    }
+    let rate = |(name, (per_s, cost_cpu_pct)): (&Cow<'static, str>, _)| SyscallRate {
+        name: name.clone(),
+        per_s,
+        cost_cpu_pct,
+    };
+    sum.syscalls = by_name.into_iter().map(rate).collect();
+    sum.syscalls.sort_by(|a, b| b.per_s.total_cmp(&a.per_s));
+    sum
+}
+
+fn is_sampled_and_mostly_seen(rows: &[&Row], busy_pct: f64) -> bool {
+    let quality = |row: &Row| {
+        row.syscalls_per_s
+            .as_ref()
+            .map_or(Quality::Partial, |rate| rate.quality)
+    };
+    let unseen = rows.iter().filter(|row| quality(row) == Quality::Partial);
+    rows.iter().any(|row| quality(row) == Quality::Sampled)
+        && unseen.filter_map(|row| number(&row.busy_pct)).sum::<f64>() <= MOSTLY_UNSEEN * busy_pct
+}
+
+fn sum_costs(rows: &[&Row], cost: fn(&Row) -> &Cost, busy_pct: f64) -> Cost {
+    let known = || rows.iter().filter_map(|row| cost(row).as_ref().ok());
+    let Some(first) = known().next() else {
+        return rows
+            .first()
+            .map_or(Err(super::NOT_FOR_THIS_ROW), |row| cost(row).clone());
+    };
+    // A member too idle to have a range of its own adds its best guess to both bounds.
+    let with_range = |estimate: &Estimate| match estimate.loss_pct {
+        Some(loss) if loss.mid > 0.0 => loss * (estimate.cpu_pct / loss.mid),
+        _ => Span::exactly(estimate.cpu_pct),
+    };
+    let cpu_pct = known()
+        .map(with_range)
+        .fold(Span::default(), |sum, more| sum + more);
+    let worst = known()
+        .map(|estimate| estimate.quality)
+        .max()
+        .unwrap_or_default();
+    Ok(Estimate {
+        cpu_pct: cpu_pct.mid,
+        loss_pct: (busy_pct >= 100.0 * IDLE_PROCESS_SHARE)
+            .then(|| cpu_pct.map(|pct| (100.0 * pct / busy_pct).min(97.0))),
+        basis: first.basis,
+        quality: if known().count() < rows.len() {
+            Quality::Partial
+        } else {
+            worst
+        },
+    })
+}

@@ -1,0 +1,254 @@
+//! One interval's rates and costs: what the screen, the batch formats and the exporter all show.
+
+mod build;
+mod group;
+mod pricing;
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Cow;
+
+pub use group::GroupBy;
+
+use crate::analysis::counters::Counters;
+use crate::cost::Estimate;
+use crate::model::entry::{Entry, PerEntry};
+use crate::model::host::{KptiState, Tlb};
+use crate::model::sample::{Identity, Scope, Source, WorkingSet};
+use crate::model::value::{Reason, Value, number};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Report {
+    pub end_unix_ms: u64,
+    pub interval_s: f64,
+    pub scope: Scope,
+    pub lead: Lead,
+    pub total: Row,
+    pub cpus: Vec<Row>,
+    /// Dearest first.
+    pub processes: Vec<Row>,
+    pub threads: Vec<Row>,
+    /// The leading estimate of the total, by cause.
+    pub causes: Causes,
+    pub probe: Probe,
+    /// Why `processes` is not all of them, if it isn't.
+    pub processes_missing: Option<Reason>,
+}
+
+/// Which estimate ranks and colours the rows: today's cost, or else the what-if for this host's PCID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lead {
+    Today,
+    WhatIf(Tlb),
+}
+
+impl Lead {
+    pub fn for_host(kpti: KptiState, tlb: Tlb) -> Self {
+        if kpti == KptiState::On {
+            Self::Today
+        } else {
+            Self::WhatIf(tlb)
+        }
+    }
+}
+
+/// Shares of all the selected CPUs' time.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Causes {
+    pub syscalls_cpu_pct: f64,
+    pub switches_cpu_pct: f64,
+    pub faults_cpu_pct: f64,
+    pub interrupts_cpu_pct: f64,
+    pub refill_cpu_pct: f64,
+}
+
+impl Causes {
+    /// Splits `cpu_pct` in proportion to what each kind of entry, and refill, cost.
+    pub fn sharing(cpu_pct: f64, by_entry_ns: &PerEntry<f64>, refill_ns: f64) -> Self {
+        let scale = cpu_pct / (by_entry_ns.sum() + refill_ns).max(1.0);
+        Self {
+            syscalls_cpu_pct: by_entry_ns.syscalls() * scale,
+            switches_cpu_pct: by_entry_ns[Entry::Switch] * scale,
+            faults_cpu_pct: by_entry_ns[Entry::Fault] * scale,
+            interrupts_cpu_pct: by_entry_ns[Entry::Interrupt] * scale,
+            refill_cpu_pct: refill_ns * scale,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Probe {
+    pub source: Source,
+    pub duty_pct: f64,
+    pub overhead_pct: f64,
+    pub dropped: u64,
+    pub call_cost_ns: Option<u32>,
+    pub null_syscall_ns: Option<u32>,
+    /// Why syscalls are not all counted, and the cure.
+    pub shortfall: Option<Reason>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Subject {
+    Total,
+    Cpu {
+        cpu: u32,
+        selected: bool,
+    },
+    Process(Process),
+    Thread {
+        pid: u32,
+        tid: u32,
+        name: String,
+    },
+    Group {
+        name: String,
+        members: usize,
+    },
+    Syscall {
+        name: Cow<'static, str>,
+        top_caller: String,
+        callers: usize,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Process {
+    pub who: Identity,
+    pub exited: bool,
+    pub io_bytes_per_s: Option<f64>,
+    pub resident_bytes: Option<u64>,
+    pub working_set: Option<WorkingSet>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SyscallRate {
+    pub name: Cow<'static, str>,
+    pub per_s: f64,
+    /// Its part of the leading estimate, as a share of one CPU.
+    pub cost_cpu_pct: f64,
+}
+
+pub type Cost = Result<Estimate, Reason>;
+
+/// The figures of the host, a CPU, a process, a thread, a group of processes or a syscall.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Row {
+    pub subject: Subject,
+    /// Of all the selected CPUs for the total; of one CPU for anything else.
+    pub busy_pct: Value,
+    pub syscalls_per_s: Value,
+    pub cswch_per_s: Value,
+    pub faults_per_s: Value,
+    pub irqs_per_s: Value,
+    pub counters: Option<Box<Counters>>,
+    pub kpti: Cost,
+    pub if_pcid: Cost,
+    pub if_no_pcid: Cost,
+    /// What entering the kernel takes in all, KPTI or not, on the same scale as `busy_pct`.
+    pub entry_cpu_pct: Value,
+    /// Most frequent first.
+    pub syscalls: Vec<SyscallRate>,
+}
+
+pub const NOT_FOR_THIS_ROW: Reason = Reason::Fixed("it is not counted for this kind of row");
+
+impl Row {
+    pub fn empty(subject: Subject) -> Self {
+        Self {
+            subject,
+            busy_pct: Err(NOT_FOR_THIS_ROW),
+            syscalls_per_s: Err(NOT_FOR_THIS_ROW),
+            cswch_per_s: Err(NOT_FOR_THIS_ROW),
+            faults_per_s: Err(NOT_FOR_THIS_ROW),
+            irqs_per_s: Err(NOT_FOR_THIS_ROW),
+            counters: None,
+            kpti: Err(NOT_FOR_THIS_ROW),
+            if_pcid: Err(NOT_FOR_THIS_ROW),
+            if_no_pcid: Err(NOT_FOR_THIS_ROW),
+            entry_cpu_pct: Err(NOT_FOR_THIS_ROW),
+            syscalls: Vec::new(),
+        }
+    }
+
+    pub fn cost(&self, lead: Lead) -> &Cost {
+        match lead {
+            Lead::Today => &self.kpti,
+            Lead::WhatIf(Tlb::Kept) => &self.if_pcid,
+            Lead::WhatIf(Tlb::Flushed) => &self.if_no_pcid,
+        }
+    }
+
+    pub fn cost_cpu_pct(&self, lead: Lead) -> Option<f64> {
+        self.cost(lead)
+            .as_ref()
+            .ok()
+            .map(|estimate| estimate.cpu_pct)
+    }
+
+    pub fn loss_pct(&self, lead: Lead) -> Option<f64> {
+        Some(self.cost(lead).as_ref().ok()?.loss_pct?.mid)
+    }
+
+    pub fn process(&self) -> Option<&Process> {
+        match &self.subject {
+            Subject::Process(process) => Some(process),
+            _ => None,
+        }
+    }
+
+    pub fn name(&self) -> Cow<'_, str> {
+        match &self.subject {
+            Subject::Total => "all".into(),
+            Subject::Cpu { cpu, .. } => cpu.to_string().into(),
+            Subject::Process(process) => Cow::Borrowed(&process.who.name),
+            Subject::Thread { name, .. } | Subject::Group { name, .. } => name.into(),
+            Subject::Syscall { name, .. } => Cow::Borrowed(name),
+        }
+    }
+
+    /// Syscalls, switches and faults for each second that one CPU is busy with this row.
+    pub fn entries_per_busy_s(&self, cpu_count: usize) -> Option<f64> {
+        let busy_cpus = number(&self.busy_pct)? / 100.0 * cpu_count as f64;
+        let rates = [&self.syscalls_per_s, &self.cswch_per_s, &self.faults_per_s];
+        (busy_cpus > 0.0).then(|| rates.into_iter().filter_map(number).sum::<f64>() / busy_cpus)
+    }
+}
+
+impl Report {
+    pub fn selected_cpus(&self) -> impl Iterator<Item = &Row> {
+        self.cpus
+            .iter()
+            .filter(|row| matches!(row.subject, Subject::Cpu { selected: true, .. }))
+    }
+
+    /// How many CPUs the total's percentages are shares of.
+    pub fn cpu_count(&self) -> usize {
+        self.selected_cpus().count().max(1)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.total
+            .cost(self.lead)
+            .as_ref()
+            .is_ok_and(|estimate| estimate.loss_pct.is_none())
+    }
+}
+
+/// How much a cost matters, by the share of CPU time that it takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Severity {
+    Slight,
+    Notable,
+    Heavy,
+}
+
+impl Severity {
+    pub fn of(cpu_pct: f64) -> Self {
+        match cpu_pct {
+            pct if pct >= 5.0 => Self::Heavy,
+            pct if pct >= 1.0 => Self::Notable,
+            _ => Self::Slight,
+        }
+    }
+}

@@ -1,0 +1,165 @@
+use super::*;
+use crate::estimate::selection::Selection;
+use crate::fixtures::{busy_sample, host, process, report, sample};
+use crate::model::sample::Gap;
+use crate::model::value::Quality;
+use crate::output::verdict::Verdict;
+
+fn close(a: f64, b: f64) -> bool {
+    (a - b).abs() <= 0.01 * b.abs()
+}
+
+#[test]
+fn cpus_processes_syscalls_and_causes_all_add_up_to_the_total() {
+    let found = report(&host(KptiState::On, false), &busy_sample());
+    let sum = |rows: &[Row]| {
+        rows.iter()
+            .filter_map(|row| row.cost_cpu_pct(Lead::Today))
+            .sum::<f64>()
+            / 4.0
+    };
+    let total = found.total.cost_cpu_pct(Lead::Today).unwrap();
+    assert!(close(sum(&found.cpus), total) && close(sum(&found.processes), total));
+    assert!(close(sum(&found.groups(GroupBy::Cgroup)), total));
+    let c = found.causes;
+    assert!(close(
+        c.syscalls_cpu_pct
+            + c.switches_cpu_pct
+            + c.faults_cpu_pct
+            + c.interrupts_cpu_pct
+            + c.refill_cpu_pct,
+        total
+    ));
+    let syscalls = found.syscall_rows(&found.processes);
+    assert!(sum(&syscalls) > c.syscalls_cpu_pct && sum(&syscalls) < total);
+    assert_eq!(
+        (&*found.processes[0].name(), &*syscalls[0].name()),
+        ("mysqld", "pread64")
+    );
+    assert!(close(
+        found.total.loss_pct(Lead::Today).unwrap() * number(&found.total.busy_pct).unwrap() / 100.0,
+        total
+    ));
+}
+
+#[test]
+fn kpti_off_is_zero_and_unknown_is_missing_but_both_have_what_ifs() {
+    let off = report(&host(KptiState::Off, true), &busy_sample());
+    assert_eq!(off.total.cost_cpu_pct(Lead::Today), Some(0.0));
+    assert!(
+        off.total.loss_pct(Lead::WhatIf(Tlb::Flushed))
+            > off.total.loss_pct(Lead::WhatIf(Tlb::Kept))
+    );
+    let unknown = report(&host(KptiState::Unknown, true), &busy_sample());
+    assert!(unknown.total.kpti.is_err() && unknown.total.if_pcid == off.total.if_pcid);
+}
+
+#[test]
+fn an_idle_host_has_no_loss_to_alarm_anyone() {
+    let here = host(KptiState::On, false);
+    let found = report(
+        &here,
+        &sample(4, vec![process(9, "poller", 0.4, &[("read", 3000)])]),
+    );
+    assert!(found.is_idle() && found.processes[0].loss_pct(Lead::Today).is_none());
+    assert_eq!(
+        Verdict::new(&here, &found, &[]).line(),
+        "KPTI is on. The host is idle."
+    );
+}
+
+#[test]
+fn kernel_threads_pay_nothing() {
+    let mut worker = process(9, "kworker/0:1", 50.0, &[]);
+    (worker.who.kernel_thread, worker.switches) = (true, Some(100_000));
+    let found = report(&host(KptiState::On, false), &sample(1, vec![worker]));
+    assert_eq!(found.processes[0].cost_cpu_pct(Lead::Today), Some(0.0));
+}
+
+#[test]
+fn a_selection_never_shows_the_hosts_figures() {
+    let mut narrowed = busy_sample();
+    Selection {
+        pids: Some(vec![977]),
+        ..Selection::default()
+    }
+    .narrow(&mut narrowed);
+    let found = report(&host(KptiState::On, true), &narrowed);
+    assert_eq!(
+        (
+            number(&found.total.syscalls_per_s),
+            number(&found.total.busy_pct)
+        ),
+        (Some(37_000.0), Some(8.75))
+    );
+    assert!(found.total.irqs_per_s.is_err() && found.cpus[0].syscalls_per_s.is_err());
+}
+
+#[test]
+fn without_a_probe_the_total_and_its_cost_are_partial() {
+    let mut unprivileged = busy_sample();
+    unprivileged.probe.source = Source::Proc;
+    unprivileged.gaps.insert(Gap::Syscalls, "needs root".into());
+    unprivileged
+        .cpus
+        .iter_mut()
+        .for_each(|cpu| cpu.syscalls = None);
+    let here = host(KptiState::On, true);
+    let found = report(&here, &unprivileged);
+    assert_eq!(
+        found.total.syscalls_per_s.as_ref().unwrap().quality,
+        Quality::Partial
+    );
+    assert!(Verdict::new(&here, &found, &[]).cost.contains("at least"));
+    assert_eq!(
+        found.cpus[0].syscalls_per_s.as_ref().unwrap_err().as_str(),
+        "needs root"
+    );
+}
+
+#[test]
+fn what_no_source_could_see_is_missing_and_not_zero() {
+    let mut kernel_thread = process(2, "kworker", 1.0, &[]);
+    kernel_thread.who.kernel_thread = true;
+    let unreadable = crate::model::sample::ProcessSample {
+        syscalls: None,
+        ..process(7, "server", 90.0, &[])
+    };
+    let mut unprivileged = sample(1, vec![kernel_thread, unreadable]);
+    (unprivileged.probe.source, unprivileged.cpus[0].syscalls) = (Source::Proc, None);
+    assert!(
+        report(&host(KptiState::On, true), &unprivileged)
+            .total
+            .syscalls_per_s
+            .is_err()
+    );
+
+    Selection {
+        cgroup: Some("/batch".into()),
+        ..Selection::default()
+    }
+    .narrow(&mut unprivileged);
+    let found = report(&host(KptiState::On, true), &unprivileged);
+    assert!(found.total.faults_per_s.is_err() && found.cpus[0].busy_pct.is_err());
+}
+
+#[test]
+fn a_sampled_sum_is_a_lower_bound_only_where_much_was_not_seen() {
+    for (unseen_cpu_pct, quality) in [(10.0, Quality::Sampled), (80.0, Quality::Partial)] {
+        let mut seen = process(7, "server", 60.0, &[("read", 500_000)]);
+        let mut unseen = process(8, "server", unseen_cpu_pct, &[]);
+        (seen.syscall_quality, unseen.syscalls) = (Quality::Sampled, None);
+        let mut windowed = sample(2, vec![seen, unseen]);
+        windowed.probe.quality = Quality::Sampled;
+        let found = report(&host(KptiState::On, true), &windowed);
+        for row in [&found.total, &found.groups(GroupBy::Command)[0]] {
+            assert_eq!(
+                [
+                    row.syscalls_per_s.as_ref().unwrap().quality,
+                    row.kpti.as_ref().unwrap().quality
+                ],
+                [quality; 2]
+            );
+        }
+    }
+}

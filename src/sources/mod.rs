@@ -1,0 +1,4 @@
+//! Each source returns what it saw, and knows no other.
+
+pub mod denial;
+pub mod procfs;

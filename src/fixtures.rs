@@ -11,10 +11,9 @@ use crate::model::counters::{Group, Reading};
 use crate::model::entry::Entry;
 use crate::model::host::{Arch, Cpu, Host, HugePages, KptiState};
 use crate::model::profile::{self, Pattern, Profile, Series, SweepPoint, Timing};
-use crate::model::sample::{
-    CpuSample, Gap, Identity, ProbeSample, ProcessSample, Sample, Source, SyscallCount,
-};
-use crate::model::syscall::{Abi, SyscallId};
+use crate::model::reason::Reason;
+use crate::model::sample::{CpuSample, Gap, Identity, ProbeSample, ProcessSample, Sample, Source};
+use crate::model::syscall::{Abi, SyscallCount, SyscallId};
 
 pub fn seeded(cases: u32) -> Config {
     Config {
@@ -43,6 +42,18 @@ pub fn shared_data(name: &str) -> Option<PathBuf> {
         return None;
     }
     Some(path)
+}
+
+/// What a test opened, if it had the privilege to. A test that lacks it says so.
+pub fn if_privileged<T, E: std::fmt::Display>(opened: Result<T, E>) -> Option<T> {
+    if let Err(why) = &opened {
+        assert!(std::env::var_os("KPTITOP_REQUIRE_ROOT").is_none(), "{why}");
+        let _ = std::io::Write::write_all(
+            &mut std::io::stderr(),
+            format!("SKIPPED: {why}\n").as_bytes(),
+        );
+    }
+    opened.ok()
 }
 
 pub fn shared_table(name: &str) -> Option<Vec<HashMap<String, String>>> {
@@ -109,7 +120,7 @@ pub fn process(pid: u32, name: &str, cpu_pct: f64, calls: &[(&str, u64)]) -> Pro
             calls,
         })
         .collect();
-    crate::model::sample::combine_calls(&mut syscalls);
+    crate::model::syscall::combine_calls(&mut syscalls);
     let cgroup = Some(format!("/system.slice/{name}.service").into());
     ProcessSample {
         who: Identity {
@@ -157,7 +168,7 @@ pub fn sample(cpu_count: u32, processes: Vec<ProcessSample>) -> Sample {
             ..ProbeSample::default()
         },
         gaps: [Gap::Ipc, Gap::Walks, Gap::WalkCycles, Gap::Llc]
-            .map(|gap| (gap, "this host has no PMU".into()))
+            .map(|gap| (gap, Reason::Recorded("this host has no PMU".into())))
             .into(),
         ..Sample::default()
     }

@@ -1,8 +1,9 @@
 //! Hardware counter readings to IPC, TLB-walk and cache figures.
 
 use crate::model::counters::Group;
+use crate::model::reason::Reason;
 use crate::model::sample::{CpuSample, Gap, Sample};
-use crate::model::value::{Measured, Quality, Reason, Value, measured};
+use crate::model::value::{Measured, Quality, Value, measured};
 
 /// Counts are per interval, as tlbstat prints them.
 #[derive(Clone, Debug, PartialEq)]
@@ -20,14 +21,6 @@ pub struct Counters {
     pub itlb_walk_pct: Value,
     pub llc_hit_pct: Value,
 }
-
-const NEVER_RAN: Reason =
-    Reason::Fixed("the counters were never scheduled: something else holds the PMU");
-const DEAD: Reason =
-    Reason::Fixed("the event opens but does not count, as happens in virtual machines");
-const NO_ACTIVITY: Reason = Reason::Fixed("nothing ran to be counted");
-const SHARED: Reason =
-    Reason::Fixed("this cache is counted per core complex, so only the host has a figure");
 
 /// Scaled totals of one group over some CPUs.
 #[derive(Clone, Copy, Default)]
@@ -62,7 +55,7 @@ impl<'a> CounterReader<'a> {
 
     pub fn figures(&self, cpus: &[&CpuSample]) -> Counters {
         let group = |group: Group| match totals(cpus, group) {
-            Some(Ok(_)) if self.dead.contains(&group) => Err(DEAD),
+            Some(Ok(_)) if self.dead.contains(&group) => Err(Reason::DeadCounter),
             Some(found) => found,
             None => Err(self.sample.why_missing(Gap::of_group(group))),
         };
@@ -77,7 +70,9 @@ impl<'a> CounterReader<'a> {
             Err(_) if cpus.len() == self.sample.cpus.len() && has_shared_llc() => {
                 group(Group::SharedLlc)
             }
-            Err(_) if !self.sample.gaps.contains_key(&Gap::Llc) && has_shared_llc() => Err(SHARED),
+            Err(_) if !self.sample.gaps.contains_key(&Gap::Llc) && has_shared_llc() => {
+                Err(Reason::CountedPerComplex)
+            }
             own => own,
         };
         let [ipc, dtlb, itlb, dtlb_cycles, itlb_cycles] = [
@@ -93,7 +88,7 @@ impl<'a> CounterReader<'a> {
         };
         let ratio = |totals: &Result<Totals, Reason>, scale: f64| match totals.clone()? {
             t if t.base > 0.0 => measured(scale * t.events / t.base, t.quality),
-            _ => Err(NO_ACTIVITY),
+            _ => Err(Reason::NothingRan),
         };
         Counters {
             cycles: ipc.clone().and_then(|t| measured(t.base, t.quality)),
@@ -145,7 +140,11 @@ fn totals(cpus: &[&CpuSample], group: Group) -> Option<Result<Totals, Reason>> {
     {
         sum.quality = Quality::Partial;
     }
-    (opened > 0).then_some(if ran > 0 { Ok(sum) } else { Err(NEVER_RAN) })
+    (opened > 0).then_some(if ran > 0 {
+        Ok(sum)
+    } else {
+        Err(Reason::NeverScheduled)
+    })
 }
 
 /// Judged over the whole host, where a live event can't stay near zero.
@@ -197,12 +196,15 @@ mod tests {
                 ..live
             }]])
             .ipc,
-            Err(NEVER_RAN)
+            Err(Reason::NeverScheduled)
         );
-        assert_eq!(figures(&[&[reading(Group::Ipc, 900, 800)]]).ipc, Err(DEAD));
+        assert_eq!(
+            figures(&[&[reading(Group::Ipc, 900, 800)]]).ipc,
+            Err(Reason::DeadCounter)
+        );
         assert_eq!(
             figures(&[&[live, reading(Group::DtlbWalks, 1_000_000_000, 0)]]).dtlb_walks,
-            Err(DEAD)
+            Err(Reason::DeadCounter)
         );
         assert_eq!(
             figures(&[&[live], &[]]).cycles,

@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 
 use super::Settings;
 use super::bpf::BpfTap;
-use super::budget::Policy;
 use super::by_cpu::reconcile;
+use super::governor::Policy;
 use super::perf_group::Linux;
 use super::pmu::Pmu;
 use super::probe::Probe;
@@ -18,17 +18,14 @@ use super::tap::Tap;
 use super::tracepoint::PerfTap;
 use crate::host::Root;
 use crate::model::host::Host;
+use crate::model::reason::{Reason, SystemFile};
 use crate::model::sample::{CpuSample, Gap, Sample, Source, WorkingSet};
-use crate::model::status::Problem;
 use crate::sources::denial;
 use crate::sources::procfs::cpu_time::{self, CpuTimes, StolenShares};
 use crate::sources::procfs::interrupts::Interrupts;
 use crate::sources::procfs::pid_files::{PidView, Stat};
 use crate::sources::procfs::tracers;
 use crate::sys::process::{monotonic_time, unix_ms_now};
-
-const PARKED: &str = "counting syscalls went over budget, and this host has isolated or nohz_full CPUs, which each \
-                      attach would interrupt; pass --cycle to sample anyway, or --exact";
 
 pub struct Collector {
     host: Host,
@@ -37,12 +34,12 @@ pub struct Collector {
     cpu_times: CpuTimes,
     /// Followed only while the software events can't give the total.
     host_faults: Option<u64>,
-    interrupts: Result<Interrupts, Problem>,
-    software: Result<SoftwareEvents, Problem>,
+    interrupts: Result<Interrupts, Reason>,
+    software: Result<SoftwareEvents, Reason>,
     pmu: Pmu,
-    probe: Result<Probe, Problem>,
+    probe: Result<Probe, Reason>,
     processes: Processes,
-    hidden_processes: Option<Problem>,
+    hidden_processes: Option<Reason>,
     _announcement: Option<tracers::Announcement>,
 }
 
@@ -51,34 +48,22 @@ pub fn open_tap(
     view: PidView,
     online: &[u32],
     fault_counters: &[(u32, RawFd)],
-) -> Result<Box<dyn Tap>, Problem> {
+) -> Result<Box<dyn Tap>, Reason> {
     match source {
         Source::Bpf => Ok(Box::new(BpfTap::open(view, fault_counters)?)),
-        Source::Perf if !view.proc_is_ours => Err(Problem::new(
-            "/proc is of another PID namespace",
-            "mount this one's /proc",
-        )),
+        Source::Perf if !view.proc_is_ours => Err(Reason::ForeignProc),
         Source::Perf => Ok(Box::new(PerfTap::open(online)?)),
-        Source::Proc => Err(Problem::new(
-            "--source proc sees only reads and writes",
-            "leave the option out to see every syscall",
-        )),
+        Source::Proc => Err(Reason::ProcSourceChosen),
     }
 }
 
-pub fn read_interrupts() -> Result<Interrupts, Problem> {
-    Interrupts::read()
-        .map_err(|error| Problem::incurable(format!("can't read /proc/interrupts: {error}")))
+pub fn read_interrupts() -> Result<Interrupts, Reason> {
+    Interrupts::read().map_err(|error| Reason::unreadable(SystemFile::Interrupts, &error))
 }
 
-pub fn hidden_processes() -> Option<Problem> {
+pub fn hidden_processes() -> Option<Reason> {
     let hidden = Stat::of_process(1).is_none();
-    hidden.then(|| {
-        Problem::new(
-            "/proc is mounted with hidepid, which hides other users' processes",
-            "run with sudo",
-        )
-    })
+    hidden.then(|| Reason::Hidepid)
 }
 
 /// Keeps descriptors free for /proc while the sources take theirs, so that they fail first.
@@ -262,7 +247,7 @@ impl Collector {
                 reconcile(&mut sample, &stolen_shares);
             } else {
                 sample.probe.source = Source::Proc;
-                sample.gaps.insert(Gap::Syscalls, PARKED.into());
+                sample.gaps.insert(Gap::Syscalls, Reason::QuietCpusSpared);
             }
         }
         self.note_gaps(&mut sample);
@@ -284,7 +269,7 @@ impl Collector {
             drop(
                 sample
                     .gaps
-                    .insert(Gap::Busy, format!("can't read /proc/stat: {error}").into()),
+                    .insert(Gap::Busy, Reason::unreadable(SystemFile::Stat, error)),
             )
         });
         let mut stolen_shares = StolenShares::default();
@@ -348,7 +333,7 @@ impl Collector {
         for (gap, problem) in
             problems.chain(self.pmu.gaps.iter().map(|(gap, problem)| (*gap, problem)))
         {
-            sample.gaps.insert(gap, problem.to_string().into());
+            sample.gaps.insert(gap, problem.clone());
         }
     }
 

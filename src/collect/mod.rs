@@ -1,10 +1,11 @@
 //! One file per source, each filling its part of a `Sample`, and the probe's budget.
 
 mod bpf;
-mod budget;
+pub mod budget;
 mod by_cpu;
 mod collector;
 mod feed;
+mod governor;
 mod ledger;
 mod perf_group;
 mod pmu;

@@ -3,12 +3,12 @@
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use super::budget::{Governor, Policy, Spending};
+use super::governor::{Governor, Policy, Spending};
 use super::ledger::Ledger;
 use super::probe_cost::ProbeCost;
 use super::tap::{Activity, SwitchHook, Tap};
+use crate::model::reason::Reason;
 use crate::model::sample::{CpuSample, ProbeSample, Sample, Source};
-use crate::model::status::Problem;
 use crate::model::value::Quality;
 use crate::sys::process::{monotonic_time, thread_cpu_time};
 
@@ -65,7 +65,7 @@ impl Probe {
         source: Source,
         budget: f64,
         policy: Policy,
-    ) -> Result<Self, Problem> {
+    ) -> Result<Self, Reason> {
         let mut probe = Self {
             tap,
             source,
@@ -193,7 +193,7 @@ impl Probe {
         }
     }
 
-    fn attach(&mut self) -> Result<(), Problem> {
+    fn attach(&mut self) -> Result<(), Reason> {
         let alone_ns = self.cost.begin();
         self.tap.attach()?;
         let now = monotonic_time();

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use super::perf_group::{Event, GroupReader, Linux, LinuxGroup, SOFTWARE};
 use super::sharing::scale_to_total;
+use crate::model::reason::{Facility, Reason};
 use crate::model::sample::{CpuSample, Sample};
-use crate::model::status::Problem;
 use crate::model::value::Quality;
-use crate::sources::denial::{self, Facility};
+use crate::sources::denial;
 use crate::sys::process::monotonic_time;
 
 const PAGE_FAULTS: Event = Event {
@@ -56,7 +56,7 @@ fn dearest_cpus_cost_ns(cpus: &[CpuSample]) -> f64 {
 }
 
 impl SoftwareEvents {
-    pub fn open(cpus: &[u32]) -> Result<Self, Problem> {
+    pub fn open(cpus: &[u32]) -> Result<Self, Reason> {
         let groups = cpus
             .iter()
             .map(|&cpu| Ok((cpu, open_group(cpu)?)))

@@ -6,8 +6,9 @@ use super::pmu::Pmu;
 use super::software::SoftwareEvents;
 use crate::host::Root;
 use crate::model::host::Host;
+use crate::model::reason::{Reason, SystemFile};
 use crate::model::sample::{Gap, Source};
-use crate::model::status::{Problem, SourceStatus};
+use crate::model::status::SourceStatus;
 use crate::sources::denial;
 use crate::sources::procfs::cpu_time::CpuTimes;
 use crate::sources::procfs::pid_files::PidView;
@@ -25,7 +26,7 @@ pub fn survey(host: &Host) -> Vec<SourceStatus> {
     let proc_problem = online
         .as_ref()
         .err()
-        .map(|error| Problem::new(format!("can't read /proc/stat: {error}"), "mount /proc"));
+        .map(|error| Reason::unreadable(SystemFile::Stat, error));
     let pmu_gaps = Pmu::open(Linux, &Root::live(), host, cpus).gaps;
     let status = |name, gives, problem| SourceStatus {
         name,
@@ -75,7 +76,7 @@ pub fn survey(host: &Host) -> Vec<SourceStatus> {
 }
 
 /// Why not even cycles can be counted, if they can't.
-pub fn survey_counters(host: &Host) -> Option<Problem> {
+pub fn survey_counters(host: &Host) -> Option<Reason> {
     Pmu::open(
         Linux,
         &Root::live(),

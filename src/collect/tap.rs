@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 
 use super::ledger::Ledger;
-use crate::model::status::Problem;
+use crate::model::reason::Reason;
 
 /// Running totals of one CPU.
 #[derive(Clone, Copy, Debug, Default)]
@@ -23,7 +23,7 @@ pub enum SwitchHook {
 }
 
 pub trait Tap {
-    fn attach(&mut self) -> Result<(), Problem>;
+    fn attach(&mut self) -> Result<(), Reason>;
 
     fn detach(&mut self, ledger: &mut Ledger);
 

@@ -14,10 +14,9 @@ use super::bpf::NATIVE_ABI;
 use super::ledger::Ledger;
 use super::perf_group::{Event, TRACEPOINT};
 use super::tap::{Activity, Tap};
-use crate::model::sample::{SyscallCount, combine_calls};
-use crate::model::status::Problem;
-use crate::model::syscall::SyscallId;
-use crate::sources::denial::{self, Facility};
+use crate::model::reason::{Facility, Reason};
+use crate::model::syscall::{SyscallCount, SyscallId, combine_calls};
+use crate::sources::denial;
 use crate::text::human::text_from_bytes;
 
 /// A prime, so that a loop of a few calls is not always caught at the same one.
@@ -42,7 +41,7 @@ pub struct PerfTap {
 }
 
 impl PerfTap {
-    pub fn open(online: &[u32]) -> Result<Self, Problem> {
+    pub fn open(online: &[u32]) -> Result<Self, Reason> {
         Ok(Self {
             event: Event {
                 kind: TRACEPOINT,
@@ -68,7 +67,7 @@ impl PerfTap {
     }
 }
 
-fn tracepoint_id() -> Result<u64, Problem> {
+fn tracepoint_id() -> Result<u64, Reason> {
     let mounts = Process::myself()
         .and_then(|me| me.mountinfo())
         .map(|mounts| mounts.0)
@@ -80,27 +79,20 @@ fn tracepoint_id() -> Result<u64, Problem> {
             "debugfs" => Some(mount.mount_point.join("tracing")),
             _ => None,
         });
-    let mut problem = Problem::new(
-        "tracefs is not mounted",
-        "run: mount -t tracefs nodev /sys/kernel/tracing",
-    );
+    let mut problem = Reason::TracefsUnmounted;
     for folder in folders.collect::<Vec<PathBuf>>() {
         problem = match std::fs::read_to_string(folder.join("events/raw_syscalls/sys_enter/id")) {
             Ok(id) => {
-                return id
-                    .trim()
-                    .parse()
-                    .map_err(|_| Problem::incurable("the tracepoint's id is not a number"));
+                return id.trim().parse().map_err(|_| Reason::NoSyscallTracepoints);
             }
             Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
                 denial::explain(Facility::PerfTracepoint, &error)
             }
-            Err(_) if denial::is_locked_down() => denial::lockdown_problem(),
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Problem::new(
-                format!("{} is not readable", folder.display()),
-                "run with sudo, or with CAP_DAC_READ_SEARCH",
-            ),
-            Err(_) => Problem::incurable("this kernel has no syscall tracepoints"),
+            Err(_) if denial::is_locked_down() => Reason::Lockdown,
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                Reason::TracefsUnreadable(folder.display().to_string().into())
+            }
+            Err(_) => Reason::NoSyscallTracepoints,
         };
     }
     Err(problem)
@@ -174,7 +166,7 @@ impl CpuTap {
 }
 
 impl Tap for PerfTap {
-    fn attach(&mut self) -> Result<(), Problem> {
+    fn attach(&mut self) -> Result<(), Reason> {
         let opened = self.online.iter().map(|&cpu| (cpu, self.open_ring(cpu)));
         // A CPU can go offline at any moment.
         let present = opened.filter(|(_, ring)| {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::args::{Check, TextOrJson};
-use super::setup::choose_profile;
+use super::profile_choice::choose_profile;
 use super::streams::print;
 use crate::analysis::advice::advise;
 use crate::analysis::report::Report;

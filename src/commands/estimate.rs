@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::args::{self, RatesFrom, Switch, TextOrJson};
-use super::setup::choose_profile;
+use super::profile_choice::choose_profile;
 use super::streams::{note, print};
 use crate::analysis::report::Causes;
 use crate::cost::{CostModel, Estimate, Span, Workload};

@@ -7,6 +7,7 @@ mod diff;
 mod estimate;
 mod load;
 mod manual;
+mod profile_choice;
 mod record;
 mod replay;
 mod serve;

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::args::Replay;
-use super::setup::choose_profile;
+use super::profile_choice::choose_profile;
 use super::streams::{Sink, note};
 use crate::estimate::selection::Selection;
 use crate::model::sample::Sample;

@@ -5,6 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Result, bail};
 
 use super::args::{Live, Only, Printing, SourceChoice};
+use super::profile_choice::choose_profile;
 use super::streams::note;
 use crate::collect::{Feed, Settings};
 use crate::estimate::selection::Selection;
@@ -12,7 +13,7 @@ use crate::host::{self, Root};
 use crate::model::host::Host;
 use crate::model::sample::{Sample, Source};
 use crate::output::batch;
-use crate::record::profiles::{self, Choice};
+use crate::record::profiles::Choice;
 use crate::sources::procfs::pid_files::{self, PidView};
 use crate::sys::signals::{self, Signalled, Signals};
 use crate::text::human::cpu_list;
@@ -203,26 +204,4 @@ fn find_cgroup(path: &str) -> Result<String> {
         return Ok(path.into());
     }
     bail!("there is no cgroup {path}; /proc/PID/cgroup shows a process's")
-}
-
-/// A profile that was asked for by name is used even if it is of another host, with a note.
-pub fn choose_profile(wanted: Option<&Path>, host: &Host) -> Result<Choice> {
-    let Some(path) = wanted else {
-        return Ok(profiles::find_default(host));
-    };
-    if path == Path::new("none") {
-        return Ok(Choice::none("--profile none"));
-    }
-    let profile = profiles::read(path)?;
-    let mismatch = profile.mismatch(host).map(|why| {
-        format!(
-            "the profile {} does not match this host: {why}",
-            path.display()
-        )
-    });
-    let choice = Choice::of(profile, &path.display().to_string());
-    Ok(Choice {
-        note: mismatch.or(choice.note),
-        ..choice
-    })
 }

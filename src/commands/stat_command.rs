@@ -15,9 +15,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::args::Stat;
 use super::streams::{Sink, note};
 use crate::estimate::merge::{Match, Merger};
-use crate::estimate::selection::{MISSES_BRIEF_PROCESSES, keep_processes};
-use crate::model::sample::{Gap, Identity, ProcessSample, Sample, Source, SyscallCount};
-use crate::model::syscall::SyscallId;
+use crate::estimate::selection::keep_processes;
+use crate::model::reason::Reason;
+use crate::model::sample::{Gap, Identity, ProcessSample, Sample, Source};
+use crate::model::syscall::{SyscallCount, SyscallId};
 use crate::model::value::Quality;
 use crate::output::batch::Batch;
 use crate::sources::procfs::pid_files::{self, PidView};
@@ -82,7 +83,7 @@ pub async fn run(args: Stat) -> Result<ExitCode> {
     } else if whole.probe.source != Source::Bpf {
         whole
             .gaps
-            .insert(Gap::Processes, MISSES_BRIEF_PROCESSES.into());
+            .insert(Gap::Processes, Reason::BriefProcessesMissed);
     }
     let report = Batch::new(
         &setup.host,

@@ -2,7 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::model::sample::{CpuSample, Identity, LiveDetail, ProcessSample, Sample, combine_calls};
+use crate::model::sample::{CpuSample, Identity, LiveDetail, ProcessSample, Sample};
+use crate::model::syscall::combine_calls;
 use crate::model::value::{Quality, add_counts};
 
 /// What makes two rows the same process.

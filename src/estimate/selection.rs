@@ -1,14 +1,11 @@
 //! Narrowing a sample to some CPUs or processes. What can't be narrowed becomes missing.
 
 use crate::model::cgroup;
-use crate::model::sample::{
-    CpuSample, CpuShare, Gap, ProcessSample, Sample, Source, combine_calls,
-};
+use crate::model::reason::Reason;
+use crate::model::sample::{CpuSample, CpuShare, Gap, ProcessSample, Sample, Source};
+use crate::model::syscall::combine_calls;
 use crate::model::value::{Quality, add_counts};
 use crate::text::human;
-
-pub const MISSES_BRIEF_PROCESSES: &str =
-    "without BPF, a process that starts and ends within an interval is missed";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Selection {
@@ -33,7 +30,7 @@ impl Selection {
             sample
                 .gaps
                 .entry(Gap::Processes)
-                .or_insert(MISSES_BRIEF_PROCESSES.into());
+                .or_insert(Reason::BriefProcessesMissed);
         }
         if let Some(cpus) = &self.cpus {
             keep_cpus(sample, cpus);
@@ -99,17 +96,11 @@ pub fn keep_processes(
         Gap::WalkCycles,
         Gap::Llc,
     ] {
-        sample.gaps.insert(
-            gap,
-            "it is counted per CPU, and can't be narrowed to processes".into(),
-        );
+        sample.gaps.insert(gap, Reason::OnlyPerCpu);
     }
     if !placed {
         for gap in [Gap::Busy, Gap::Syscalls, Gap::SoftwareEvents] {
-            sample
-                .gaps
-                .entry(gap)
-                .or_insert("the chosen processes' counts are not known per CPU".into());
+            sample.gaps.entry(gap).or_insert(Reason::NotKnownPerCpu);
         }
     }
 }
@@ -125,10 +116,7 @@ fn keep_cpus(sample: &mut Sample, cpus: &[u32]) {
         .iter()
         .any(|process| process.who.pid != 0 && process.live.by_cpu.is_empty())
     {
-        sample.gaps.insert(
-            Gap::Processes,
-            "which CPUs each process ran on was not kept".into(),
-        );
+        sample.gaps.insert(Gap::Processes, Reason::PlacementNotKept);
     }
     sample
         .processes

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::counters::{Group, Reading};
-use super::syscall::SyscallId;
-use super::value::{Quality, Reason};
+use super::reason::Reason;
+use super::seen::{Footprint, Sampling, Seen};
+use super::syscall::{SyscallCount, sum_calls};
+use super::value::Quality;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Sample {
@@ -20,8 +22,10 @@ pub struct Sample {
     pub host_switches: Option<u64>,
     pub host_faults: Option<u64>,
     pub probe: ProbeSample,
+    /// Present where syscalls were sampled.
+    pub sampling: Option<Sampling>,
     /// Why each missing count is missing.
-    pub gaps: BTreeMap<Gap, Arc<str>>,
+    pub gaps: BTreeMap<Gap, Reason>,
     pub scope: Scope,
 }
 
@@ -39,10 +43,7 @@ impl Sample {
     }
 
     pub fn why_missing(&self, gap: Gap) -> Reason {
-        self.gaps.get(&gap).map_or(
-            Reason::Fixed("it was not counted in this interval"),
-            |why| Reason::Found(why.clone()),
-        )
+        self.gaps.get(&gap).cloned().unwrap_or(Reason::NotCounted)
     }
 }
 
@@ -93,30 +94,13 @@ pub struct CpuSample {
     pub busy_ns: Option<u64>,
     /// The part of busy time in user mode, where an interrupt switches page tables.
     pub user_ns: u64,
+    /// The part spent running virtual machines. Where that is unknown, it is in `user_ns`.
+    pub guest_ns: Option<u64>,
     pub syscalls: Option<u64>,
     pub switches: Option<u64>,
     pub faults: Option<u64>,
     pub interrupts: Option<u64>,
     pub counters: Vec<Reading>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct SyscallCount {
-    pub id: SyscallId,
-    pub calls: u64,
-}
-
-/// Sorts by syscall and adds up repeats.
-pub fn combine_calls(counts: &mut Vec<SyscallCount>) {
-    counts.sort_unstable_by_key(|count| count.id);
-    counts.dedup_by(|repeat, first| {
-        let same = repeat.id == first.id;
-        if same {
-            first.calls = first.calls.saturating_add(repeat.calls);
-        }
-        same
-    });
-    counts.retain(|count| count.calls > 0);
 }
 
 /// Memory that a process touched while it was measured.
@@ -127,6 +111,8 @@ pub struct WorkingSet {
     pub data_huge_bytes: u64,
     pub text_bytes: u64,
     pub text_huge_bytes: u64,
+    /// The part of the huge pages that is hugetlbfs, which is never marked as referenced.
+    pub hugetlb_bytes: u64,
 }
 
 impl WorkingSet {
@@ -164,7 +150,10 @@ pub struct Identity {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ProcessSample {
     pub who: Identity,
+    /// The process ended, or went on to run another program.
     pub exited: bool,
+    /// It was born in this interval, or began this program in it.
+    pub started: bool,
     pub cpu_ns: Option<u64>,
     pub switches: Option<u64>,
     pub faults: Option<u64>,
@@ -174,8 +163,11 @@ pub struct ProcessSample {
     pub syscall_quality: Quality,
     /// The standard error of sampled syscall counts.
     pub syscall_error_pct: u8,
+    pub seen: Option<Box<Seen>>,
+    pub footprint: Option<Footprint>,
     /// Bytes read and written, for the busiest few processes.
     pub io_bytes: Option<u64>,
+    pub io_quality: Quality,
     pub resident_bytes: Option<u64>,
     pub working_set: Option<WorkingSet>,
     /// Used to narrow a live sample; not recorded.
@@ -184,12 +176,7 @@ pub struct ProcessSample {
 
 impl ProcessSample {
     pub fn total_calls(&self) -> Option<u64> {
-        Some(
-            self.syscalls
-                .as_ref()?
-                .iter()
-                .fold(0, |sum, count| count.calls.saturating_add(sum)),
-        )
+        self.syscalls.as_deref().map(sum_calls)
     }
 }
 
@@ -232,7 +219,7 @@ impl CpuShare {
     }
 
     pub fn calls(&self) -> u64 {
-        self.syscalls.iter().map(|count| count.calls).sum()
+        sum_calls(&self.syscalls)
     }
 }
 

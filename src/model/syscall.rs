@@ -64,6 +64,31 @@ impl SyscallId {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SyscallCount {
+    pub id: SyscallId,
+    pub calls: u64,
+}
+
+/// Sorts by syscall and adds up repeats.
+pub fn combine_calls(counts: &mut Vec<SyscallCount>) {
+    counts.sort_unstable_by_key(|count| count.id);
+    counts.dedup_by(|repeat, first| {
+        let same = repeat.id == first.id;
+        if same {
+            first.calls = first.calls.saturating_add(repeat.calls);
+        }
+        same
+    });
+    counts.retain(|count| count.calls > 0);
+}
+
+pub fn sum_calls(counts: &[SyscallCount]) -> u64 {
+    counts
+        .iter()
+        .fold(0, |sum, count| count.calls.saturating_add(sum))
+}
+
 /// The kind of entry whose price stands for this syscall. `uses_sockets` says that its caller waits
 /// on or talks to sockets, whose plain reads and writes go much deeper into the kernel than a file's.
 pub fn entry_for(name: &str, uses_sockets: bool) -> Entry {

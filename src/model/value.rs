@@ -1,29 +1,6 @@
 //! A figure together with how it was obtained, or the reason that there is none.
 
-use std::fmt;
-use std::sync::Arc;
-
-/// Why a figure is missing.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Reason {
-    Fixed(&'static str),
-    Found(Arc<str>),
-}
-
-impl Reason {
-    pub fn as_str(&self) -> &str {
-        match self {
-            Self::Fixed(text) => text,
-            Self::Found(text) => text,
-        }
-    }
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.as_str())
-    }
-}
+use super::reason::Reason;
 
 /// Ordered from best to worst, so a figure made of several takes their `max`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -102,7 +79,7 @@ mod tests {
 
     #[test]
     fn a_sum_with_a_missing_part_is_partial() {
-        let missing: Value = Err(Reason::Fixed("no"));
+        let missing: Value = Err(Reason::NotCounted);
         assert_eq!(add(&exact(2.0), &missing), measured(2.0, Quality::Partial));
         assert_eq!(add(&missing, &missing), missing);
         assert_eq!(

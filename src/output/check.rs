@@ -3,7 +3,7 @@
 use serde_json::{Value as Json, json};
 
 use super::table::labelled;
-use super::{json as report_json, text};
+use super::{json as report_json, reasons, text};
 use crate::analysis::advice::Advice;
 use crate::analysis::report::Lead;
 use crate::model::entry::Entry;
@@ -210,8 +210,8 @@ impl Findings<'_> {
                 "name": source.name,
                 "gives": source.gives,
                 "works": problem.is_none(),
-                "reason": problem.map(|problem| &problem.why),
-                "cure": problem.and_then(|problem| problem.cure.as_ref()),
+                "reason": problem.map(reasons::why),
+                "cure": problem.and_then(reasons::cure),
             })
         };
         json!({

@@ -3,14 +3,13 @@
 use std::borrow::Cow;
 
 use crate::analysis::counters::Counters;
-use crate::analysis::report::{Cost, Lead, NOT_FOR_THIS_ROW, Row, Subject};
+use crate::analysis::report::{Cost, Lead, Row, Subject};
 use crate::cost::Span;
 use crate::model::cgroup;
 use crate::model::host::Tlb;
-use crate::model::value::{Reason, Value, exact, measured};
+use crate::model::reason::Reason;
+use crate::model::value::{Value, exact, measured};
 use crate::text::human::{self, printable};
-
-pub const IDLE: Reason = Reason::Fixed("idle: there is too little busy time to divide by");
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Unit {
@@ -111,7 +110,7 @@ impl Column {
     pub fn value(&self, row: &Row) -> Value {
         match self.get {
             Getter::Number(_, get) => get(row),
-            Getter::Text(_) => Err(NOT_FOR_THIS_ROW),
+            Getter::Text(_) => Err(Reason::NotForThisRow),
         }
     }
 
@@ -124,7 +123,7 @@ impl Column {
                     tiny if tiny.starts_with('<') => tiny,
                     text => format!("{}{text}", figure.quality.mark()),
                 },
-                Err(why) if why == IDLE => "idle".into(),
+                Err(why) if why == Reason::Idle => "idle".into(),
                 Err(_) => "-".into(),
             },
         }
@@ -132,7 +131,7 @@ impl Column {
 }
 
 fn counter(row: &Row, figure: fn(&Counters) -> &Value) -> Value {
-    figure(row.counters.as_ref().ok_or(NOT_FOR_THIS_ROW)?).clone()
+    figure(row.counters.as_ref().ok_or(Reason::NotForThisRow)?).clone()
 }
 
 fn cpu_share(cost: &Cost) -> Value {
@@ -143,14 +142,17 @@ fn cpu_share(cost: &Cost) -> Value {
 
 fn loss(cost: &Cost, bound: fn(Span) -> f64) -> Value {
     let estimate = cost.as_ref().map_err(Reason::clone)?;
-    measured(bound(estimate.loss_pct.ok_or(IDLE)?), estimate.quality)
+    measured(
+        bound(estimate.loss_pct.ok_or(Reason::Idle)?),
+        estimate.quality,
+    )
 }
 
 fn id(row: &Row) -> Value {
     match &row.subject {
         Subject::Process(process) if process.who.pid != 0 => exact(process.who.pid.into()),
         Subject::Thread { tid, .. } => exact((*tid).into()),
-        _ => Err(NOT_FOR_THIS_ROW),
+        _ => Err(Reason::NotForThisRow),
     }
 }
 
@@ -160,7 +162,7 @@ fn members(row: &Row) -> Value {
         | Subject::Syscall {
             callers: members, ..
         } => exact(members as f64),
-        _ => Err(NOT_FOR_THIS_ROW),
+        _ => Err(Reason::NotForThisRow),
     }
 }
 

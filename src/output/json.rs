@@ -3,11 +3,12 @@
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value as Json, json};
 
-use super::columns::{self, Column, IDLE};
+use super::columns::{self, Column};
 use crate::analysis::advice::Advice;
 use crate::analysis::report::{Causes, Cost, Probe, Report, Row, Subject};
 use crate::cost::Estimate;
 use crate::model::host::Host;
+use crate::model::reason::Reason;
 use crate::model::sample::WorkingSet;
 use crate::output::verdict::Verdict;
 use crate::text::human;
@@ -108,7 +109,7 @@ impl Fields {
                 Err(why) => drop(
                     fields
                         .unavailable
-                        .insert(column.key.into(), why.as_str().into()),
+                        .insert(column.key.into(), why.to_string().into()),
                 ),
             }
             fields.values.insert(
@@ -128,14 +129,14 @@ impl Fields {
         let found = match cost {
             Ok(found) => found,
             Err(why) => {
-                self.unavailable.insert(key.into(), why.as_str().into());
+                self.unavailable.insert(key.into(), why.to_string().into());
                 return Json::Null;
             }
         };
         if found.loss_pct.is_none() {
             self.unavailable.extend(
                 ["loss_pct", "loss_low_pct", "loss_high_pct"]
-                    .map(|key| (key.into(), IDLE.as_str().into())),
+                    .map(|key| (key.into(), Reason::Idle.to_string().into())),
             );
         }
         self.inexact.extend(found.quality.label().map(|label| {
@@ -247,7 +248,7 @@ fn probe(probe: &Probe) -> Json {
     probe
         .shortfall
         .iter()
-        .for_each(|why| object["note"] = why.as_str().into());
+        .for_each(|why| object["note"] = why.to_string().into());
     object
 }
 

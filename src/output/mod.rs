@@ -9,6 +9,7 @@ pub mod diff;
 pub mod json;
 pub mod plot;
 pub mod prometheus;
+pub mod reasons;
 pub mod table;
 pub mod text;
 mod tlbstat;

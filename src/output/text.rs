@@ -2,14 +2,14 @@
 
 use std::fmt::Write;
 
-use super::columns::{self, IDLE};
+use super::columns;
 use super::table::{Layout, labelled};
 use crate::analysis::advice::Advice;
 use crate::analysis::report::{Causes, GroupBy, Lead, Probe, Report, Row};
 use crate::cost::Estimate;
 use crate::model::host::Host;
+use crate::model::reason::Reason;
 use crate::model::sample::Source;
-use crate::model::value::Reason;
 use crate::output::verdict::{Verdict, loss_with_range};
 use crate::text::human::{self, percent, printable};
 
@@ -90,7 +90,7 @@ pub fn gaps(report: &Report) -> Vec<String> {
             .iter()
             .flatten()
             .find_map(|row| column.value(row).err())
-            .filter(|why| *why != IDLE)
+            .filter(|why| *why != Reason::Idle)
         else {
             continue;
         };
@@ -107,18 +107,18 @@ pub fn gaps(report: &Report) -> Vec<String> {
             .map(|why| (vec!["Processes"], why)),
     );
     gaps.into_iter()
-        .map(|(titles, why)| format!("{}: {}", titles.join(" "), printable(why.as_str())))
+        .map(|(titles, why)| format!("{}: {}", titles.join(" "), printable(&why.to_string())))
         .collect()
 }
 
 /// In one line, what a probe would add and how to get one.
 pub fn shortfall(report: &Report) -> Option<String> {
     let why = report.probe.shortfall.as_ref()?;
-    Some(match why.as_str().contains("sudo") {
+    Some(match why.is_cured_by_sudo() {
         true => {
             "Partial (>): only reads and writes are seen. sudo adds every syscall and CPU.".into()
         }
-        false => format!("Partial (>): {}.", printable(why.as_str())),
+        false => format!("Partial (>): {}.", printable(&why.to_string())),
     })
 }
 

@@ -1,16 +1,20 @@
 //! The recording format: a header with the host and its profile, then one frame per sample.
 //! docs/formats.md describes it.
 
+mod additions;
+mod figures;
 mod frame;
+mod observed;
 pub mod profiles;
 mod reader;
+mod sections;
 #[cfg(test)]
 mod tests;
-mod wire;
+mod values;
 mod writer;
 
 pub use reader::{Damage, Recording};
-pub use wire::{decode_sample, encode as encode_sample};
+pub use sections::{decode_sample, encode_sample};
 pub use writer::Recorder;
 
 use serde::{Deserialize, Serialize};
@@ -19,7 +23,7 @@ use crate::model::host::Host;
 use crate::model::profile::Profile;
 
 const MAGIC: &[u8; 8] = b"KPTITOP\0";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Header {

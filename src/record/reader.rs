@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use zstd::stream::raw::{DParameter, Decoder, InBuffer, Operation, OutBuffer};
 
 use super::frame::{Kind, LABEL_BYTES, Label};
-use super::{Header, MAGIC, VERSION, wire};
+use super::{Header, MAGIC, VERSION, figures, sections};
 use crate::model::sample::Sample;
 
 const PREAMBLE_BYTES: u64 = MAGIC.len() as u64 + 4;
@@ -29,6 +29,7 @@ struct Frame {
 
 pub struct Recording {
     file: File,
+    version: u32,
     pub header: Header,
     frames: Vec<Frame>,
     pub damage: Option<Damage>,
@@ -48,16 +49,17 @@ impl Recording {
         let (magic, version) = preamble.split_at(preamble.len().min(MAGIC.len()));
         ensure!(!magic.is_empty(), "it is empty");
         ensure!(MAGIC.starts_with(magic), "it is not a kptitop recording");
-        match version.try_into().map(u32::from_le_bytes) {
-            Ok(VERSION) => {}
-            Ok(newer @ VERSION..) => {
+        let version = match version.try_into().map(u32::from_le_bytes) {
+            Ok(known @ 1..=VERSION) => known,
+            Ok(0) => bail!("it is corrupt: its format version is 0"),
+            Ok(newer) => {
                 bail!(
                     "it is in format version {newer}, newer than this kptitop reads ({VERSION}); upgrade kptitop"
                 )
             }
-            Ok(_) => bail!("it is corrupt: its format version is 0"),
+
             Err(_) => bail!("it is cut short inside its header"),
-        }
+        };
         let (mut frames, damage) = scan(&file)?;
         let first = match (frames.first(), &damage) {
             (Some(_), _) => frames.remove(0),
@@ -72,6 +74,7 @@ impl Recording {
         }
         Ok(Self {
             file,
+            version,
             header,
             frames,
             damage,
@@ -94,8 +97,16 @@ impl Recording {
 
     /// Fastest when samples are read in order.
     pub fn sample(&mut self, number: usize) -> Result<Sample> {
-        let unpack = |recording: &mut Self| wire::decode_sample(&recording.unpack(number)?);
-        unpack(self).with_context(|| format!("sample {} is corrupt", number + 1))
+        self.decode(number)
+            .with_context(|| format!("sample {} is corrupt", number + 1))
+    }
+
+    fn decode(&mut self, number: usize) -> Result<Sample> {
+        let bytes = self.unpack(number)?;
+        match self.version {
+            1 => figures::read(&bytes),
+            _ => sections::decode_sample(&bytes),
+        }
     }
 
     fn unpack(&mut self, number: usize) -> Result<Vec<u8>> {

@@ -55,6 +55,7 @@ fn numbered(number: u64) -> Sample {
         data_huge_bytes: 3,
         text_bytes: 4,
         text_huge_bytes: 5,
+        hugetlb_bytes: 0,
     });
     database.faults = Some(if number == 2 { 900_000 } else { number });
     (
@@ -141,7 +142,7 @@ fn after_a_cut_at_any_byte_every_complete_sample_opens() {
 fn foreign_newer_and_oversized_files_are_named() {
     let why = |bytes: &[u8]| open(bytes).err().unwrap().to_string();
     assert!(why(b"{\"format\": \"json\"}").contains("not a kptitop recording"));
-    assert!(why(b"KPTITOP\0\x02\0\0\0").contains("version 2"));
+    assert!(why(b"KPTITOP\0\x03\0\0\0").contains("version 3"));
     let huge = Label {
         kind: Kind::KeySample,
         stored_bytes: 9,
@@ -260,9 +261,9 @@ proptest! {
 
     #[test]
     fn any_sample_that_decodes_can_be_reported(changes in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4)) {
-        let mut bytes = wire::encode(&numbered(0)).unwrap();
+        let mut bytes = encode_sample(&numbered(0)).unwrap();
         changes.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
-        if let Ok(sample) = wire::decode_sample(&bytes) {
+        if let Ok(sample) = decode_sample(&bytes) {
             prop_assert!(report(&header().host, &sample).total.loss_pct(crate::analysis::report::Lead::Today).is_none_or(|loss| loss < 100.0));
         }
     }

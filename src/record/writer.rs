@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::{Context, Result, ensure};
 
 use super::frame::{Kind, Label, MOST_BYTES};
-use super::{Header, MAGIC, VERSION, wire};
+use super::{Header, MAGIC, VERSION, sections};
 use crate::analysis::report::Report;
 use crate::cost::CostModel;
 use crate::model::host::Host;
@@ -48,8 +48,8 @@ impl<W: Write> Recorder<W> {
     }
 
     pub fn append(&mut self, sample: &Sample) -> Result<()> {
-        let unpacked =
-            wire::encode(sample).context("a sample is too large; use a shorter interval")?;
+        let unpacked = sections::encode_sample(sample)
+            .context("a sample is too large; use a shorter interval")?;
         let (kind, stream) = match self
             .stream
             .take()

@@ -6,8 +6,9 @@ use crate::analysis::counters::CounterReader;
 use crate::cost::{CostModel, Workload};
 use crate::model::entry::Entry;
 use crate::model::host::Host;
+use crate::model::reason::Reason;
 use crate::model::sample::{CpuSample, Gap, ProcessSample, Sample, Source, ThreadSample};
-use crate::model::value::{Measured, Quality, Reason, Value, add, exact, measured, number};
+use crate::model::value::{Measured, Quality, Value, add, exact, measured, number};
 
 /// Below these shares of one CPU, there is too little busy time to divide by.
 const IDLE_CPU_SHARE: f64 = 0.03;
@@ -18,10 +19,6 @@ const IDLE_HOST_SHARE: f64 = 0.005;
 /// A sampled sum can be too high, so it is called a lower bound only where processes with more than
 /// this share of the CPU time are missing from it.
 pub(super) const MOSTLY_UNSEEN: f64 = 1.0 / 3.0;
-
-const NO_BASELINE: Reason = Reason::Fixed("the process was not seen at both ends of the interval");
-const BETWEEN_WINDOWS: Reason =
-    Reason::Fixed("the process has run only between the probe's windows");
 
 impl Report {
     pub fn new(host: &Host, model: &CostModel, sample: &Sample) -> Self {
@@ -121,17 +118,23 @@ impl Builder<'_> {
     fn process_row(&self, process: &ProcessSample, pricer: &mut Pricer) -> (Row, Priced) {
         let why_no_calls = || match self.sample.gaps.contains_key(&Gap::Syscalls) {
             true => self.sample.why_missing(Gap::Syscalls),
-            false => BETWEEN_WINDOWS,
+            false => Reason::BetweenWindows,
         };
         let mut row = Row {
-            busy_pct: self.pct(process.cpu_ns, process.accounts, || NO_BASELINE),
+            busy_pct: self.pct(process.cpu_ns, process.accounts, || {
+                Reason::NotSeenThroughout
+            }),
             syscalls_per_s: self.per_s(
                 process.total_calls(),
                 process.syscall_quality,
                 why_no_calls,
             ),
-            cswch_per_s: self.per_s(process.switches, process.accounts, || NO_BASELINE),
-            faults_per_s: self.per_s(process.faults, process.accounts, || NO_BASELINE),
+            cswch_per_s: self.per_s(process.switches, process.accounts, || {
+                Reason::NotSeenThroughout
+            }),
+            faults_per_s: self.per_s(process.faults, process.accounts, || {
+                Reason::NotSeenThroughout
+            }),
             ..Row::empty(Subject::Process(Process {
                 who: process.who.clone(),
                 exited: process.exited,
@@ -193,7 +196,7 @@ impl Builder<'_> {
                 .iter()
                 .map(|row| field(row).clone())
                 .reduce(|a, b| add(&a, &b));
-            sum.unwrap_or(Err(Reason::Fixed("none of the chosen CPUs is online")))
+            sum.unwrap_or(Err(Reason::ChosenCpusOffline))
         };
         let with_quality = |quality| move |sum: Measured| Measured { quality, ..sum };
         // Kernel threads' zeros must not pass for a count of the processes that could not be read.
@@ -222,7 +225,7 @@ impl Builder<'_> {
         let sum = |field: fn(&Row) -> &Value, host_count: Option<u64>| match chosen {
             true => of_processes(field),
             false => self
-                .per_s(host_count, Quality::Exact, || NO_BASELINE)
+                .per_s(host_count, Quality::Exact, || Reason::NotSeenThroughout)
                 .or_else(|_| of_cpus(field)),
         };
         let syscalls_per_s = match sum(|row| &row.syscalls_per_s, None) {
@@ -389,9 +392,15 @@ impl Builder<'_> {
 
     fn thread_row(&self, thread: &ThreadSample) -> Row {
         Row {
-            busy_pct: self.pct(Some(thread.cpu_ns), Quality::Exact, || NO_BASELINE),
-            cswch_per_s: self.per_s(Some(thread.switches), Quality::Exact, || NO_BASELINE),
-            faults_per_s: self.per_s(Some(thread.faults), Quality::Exact, || NO_BASELINE),
+            busy_pct: self.pct(Some(thread.cpu_ns), Quality::Exact, || {
+                Reason::NotSeenThroughout
+            }),
+            cswch_per_s: self.per_s(Some(thread.switches), Quality::Exact, || {
+                Reason::NotSeenThroughout
+            }),
+            faults_per_s: self.per_s(Some(thread.faults), Quality::Exact, || {
+                Reason::NotSeenThroughout
+            }),
             ..Row::empty(Subject::Thread {
                 pid: thread.pid,
                 tid: thread.tid,

@@ -9,6 +9,7 @@ use super::{Cost, Lead, Report, Row, Subject, SyscallRate};
 use crate::cost::{Estimate, Span};
 use crate::model::cgroup;
 use crate::model::host::Tlb;
+use crate::model::reason::Reason;
 use crate::model::value::{Quality, add, measured, number};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -150,7 +151,7 @@ fn sum_rows(name: String, rows: &[&Row]) -> Row {
         rows.iter()
             .map(|row| field(row).clone())
             .reduce(|a, b| add(&a, &b))
-            .unwrap_or(Err(super::NOT_FOR_THIS_ROW))
+            .unwrap_or(Err(Reason::NotForThisRow))
     };
     sum.busy_pct = total(|row| &row.busy_pct);
     sum.syscalls_per_s = total(|row| &row.syscalls_per_s);
@@ -201,7 +202,7 @@ fn sum_costs(rows: &[&Row], cost: fn(&Row) -> &Cost, busy_pct: f64) -> Cost {
     let Some(first) = known().next() else {
         return rows
             .first()
-            .map_or(Err(super::NOT_FOR_THIS_ROW), |row| cost(row).clone());
+            .map_or(Err(Reason::NotForThisRow), |row| cost(row).clone());
     };
     // A member too idle to have a range of its own adds its best guess to both bounds.
     let with_range = |estimate: &Estimate| match estimate.loss_pct {

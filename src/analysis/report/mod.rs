@@ -14,8 +14,9 @@ use crate::analysis::counters::Counters;
 use crate::cost::Estimate;
 use crate::model::entry::{Entry, PerEntry};
 use crate::model::host::{KptiState, Tlb};
+use crate::model::reason::Reason;
 use crate::model::sample::{Identity, Scope, Source, WorkingSet};
-use crate::model::value::{Reason, Value, number};
+use crate::model::value::{Value, number};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
@@ -151,22 +152,20 @@ pub struct Row {
     pub syscalls: Vec<SyscallRate>,
 }
 
-pub const NOT_FOR_THIS_ROW: Reason = Reason::Fixed("it is not counted for this kind of row");
-
 impl Row {
     pub fn empty(subject: Subject) -> Self {
         Self {
             subject,
-            busy_pct: Err(NOT_FOR_THIS_ROW),
-            syscalls_per_s: Err(NOT_FOR_THIS_ROW),
-            cswch_per_s: Err(NOT_FOR_THIS_ROW),
-            faults_per_s: Err(NOT_FOR_THIS_ROW),
-            irqs_per_s: Err(NOT_FOR_THIS_ROW),
+            busy_pct: Err(Reason::NotForThisRow),
+            syscalls_per_s: Err(Reason::NotForThisRow),
+            cswch_per_s: Err(Reason::NotForThisRow),
+            faults_per_s: Err(Reason::NotForThisRow),
+            irqs_per_s: Err(Reason::NotForThisRow),
             counters: None,
-            kpti: Err(NOT_FOR_THIS_ROW),
-            if_pcid: Err(NOT_FOR_THIS_ROW),
-            if_no_pcid: Err(NOT_FOR_THIS_ROW),
-            entry_cpu_pct: Err(NOT_FOR_THIS_ROW),
+            kpti: Err(Reason::NotForThisRow),
+            if_pcid: Err(Reason::NotForThisRow),
+            if_no_pcid: Err(Reason::NotForThisRow),
+            entry_cpu_pct: Err(Reason::NotForThisRow),
             syscalls: Vec::new(),
         }
     }

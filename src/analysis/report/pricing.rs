@@ -7,9 +7,10 @@ use super::{Causes, Cost, Lead, Row, SyscallRate};
 use crate::cost::{Charge, Charges, CostModel, Estimate, Span, Workload};
 use crate::model::entry::{Entry, PerEntry};
 use crate::model::host::{Arch, Host, KptiState, Tlb};
+use crate::model::reason::Reason;
 use crate::model::sample::ProcessSample;
 use crate::model::syscall::{self, SyscallId};
-use crate::model::value::{Quality, Reason, measured};
+use crate::model::value::{Quality, measured};
 
 /// Time lost in one interval: today, and in each what-if.
 #[derive(Clone, Copy, Debug, Default)]
@@ -134,7 +135,7 @@ impl<'a> Pricer<'a> {
         }
         let (bill, charge) = self.count(&workload);
         let prices = self.model.prices(self.model.tlb);
-        let rate = |count: &crate::model::sample::SyscallCount| {
+        let rate = |count: &crate::model::syscall::SyscallCount| {
             let known = &self.known[&count.id];
             let each_ns = prices.entry_ns[known.entry[uses_sockets]].mid * charge.list_share
                 + charge.refill_ns;
@@ -243,22 +244,18 @@ impl<'a> Pricer<'a> {
                 basis: self.model.prices(self.model.tlb).basis,
                 quality: Quality::Exact,
             }),
-            KptiState::Unknown => Err(Reason::Fixed(
-                "whether KPTI is on is unknown; kptitop check says why",
-            )),
+            KptiState::Unknown => Err(Reason::KptiUnknown),
         };
         row.if_pcid = estimate(Tlb::Kept, |bill| bill.if_kept_ns);
         row.if_no_pcid = match self.host.arch {
-            Arch::Aarch64 => Err(Reason::Fixed("arm64 always has ASIDs, which do PCID's job")),
+            Arch::Aarch64 => Err(Reason::ArmHasAsids),
             _ => estimate(Tlb::Flushed, |bill| bill.if_flushed_ns),
         };
         row.entry_cpu_pct = match self.model.whole_entry_ns {
             Some(_) => priced.and_then(|(bill, shares)| {
                 measured(100.0 * bill.whole_ns / shares.capacity_ns, shares.quality)
             }),
-            None => Err(Reason::Fixed(
-                "it needs a calibration: run kptitop bench, or press b",
-            )),
+            None => Err(Reason::NeedsCalibration),
         };
     }
 }

@@ -99,7 +99,7 @@ fn a_selection_never_shows_the_hosts_figures() {
 fn without_a_probe_the_total_and_its_cost_are_partial() {
     let mut unprivileged = busy_sample();
     unprivileged.probe.source = Source::Proc;
-    unprivileged.gaps.insert(Gap::Syscalls, "needs root".into());
+    unprivileged.gaps.insert(Gap::Syscalls, Reason::Lockdown);
     unprivileged
         .cpus
         .iter_mut()
@@ -111,10 +111,7 @@ fn without_a_probe_the_total_and_its_cost_are_partial() {
         Quality::Partial
     );
     assert!(Verdict::new(&here, &found, &[]).cost.contains("at least"));
-    assert_eq!(
-        found.cpus[0].syscalls_per_s.as_ref().unwrap_err().as_str(),
-        "needs root"
-    );
+    assert_eq!(found.cpus[0].syscalls_per_s, Err(Reason::Lockdown));
 }
 
 #[test]

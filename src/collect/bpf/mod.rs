@@ -9,9 +9,8 @@ use bytemuck::Zeroable;
 
 use super::ledger::{Ledger, Tally};
 use super::tap::{Activity, SwitchHook, Tap};
-use crate::model::sample::{SyscallCount, combine_calls};
-use crate::model::status::Problem;
-use crate::model::syscall::{Abi, SyscallId};
+use crate::model::reason::{Reason, SystemFile};
+use crate::model::syscall::{Abi, SyscallCount, SyscallId, combine_calls};
 use crate::sources::procfs::pid_files::PidView;
 use crate::sys::bpf::{attach_raw_tracepoint, possible_cpus};
 use crate::sys::process::monotonic_time;
@@ -52,9 +51,9 @@ pub struct BpfTap {
 }
 
 impl BpfTap {
-    pub fn open(view: PidView, fault_counters: &[(u32, RawFd)]) -> Result<Self, Problem> {
+    pub fn open(view: PidView, fault_counters: &[(u32, RawFd)]) -> Result<Self, Reason> {
         let cpus = possible_cpus()
-            .map_err(|error| Problem::new(format!("can't list the CPUs: {error}"), "mount /sys"))?;
+            .map_err(|error| Reason::unreadable(SystemFile::PossibleCpus, &error))?;
         let (maps, programs) = load::load(&cpus, view.namespace.is_some())?;
         let (namespace_device, namespace_inode) = view.namespace.unwrap_or_default();
         let (compat_offset, compat_mask, compat_value) = COMPAT_TEST;
@@ -125,7 +124,7 @@ impl BpfTap {
             .push((*key, *entry));
         });
         // Read last, so that a call that was being counted as the round ended is in.
-        let banks = self.maps.banks.get(&(ended & 1)).unwrap_or_default();
+        let banks = self.maps.banks.get(ended & 1).unwrap_or_default();
         let slots = banks
             .iter()
             .flat_map(|bank| &bank.0)
@@ -137,7 +136,7 @@ impl BpfTap {
     fn cpu_states(&self) -> Vec<CpuState> {
         self.maps
             .cpu_states
-            .get(&0)
+            .get(0)
             .unwrap_or_else(|_| self.drained.clone())
     }
 
@@ -228,7 +227,7 @@ fn keep_most_frequent(counts: &mut Vec<SyscallCount>) {
 }
 
 impl Tap for BpfTap {
-    fn attach(&mut self) -> Result<(), Problem> {
+    fn attach(&mut self) -> Result<(), Reason> {
         self.syscall_link =
             Some(attach_raw_tracepoint(c"sys_enter", &self.programs.on_syscall).map_err(refused)?);
         self.run_window_clock(true);

@@ -11,9 +11,9 @@ use super::perf_group::{GroupReader, Kernel, Linux};
 use crate::host::Root;
 use crate::model::counters::Reading;
 use crate::model::host::Host;
+use crate::model::reason::{Facility, Reason};
 use crate::model::sample::{CpuSample, Gap};
-use crate::model::status::Problem;
-use crate::sources::denial::{self, Facility};
+use crate::sources::denial;
 use plan::Planned;
 
 const ALL_GAPS: [Gap; 4] = [Gap::Ipc, Gap::Walks, Gap::WalkCycles, Gap::Llc];
@@ -21,7 +21,7 @@ const ALL_GAPS: [Gap; 4] = [Gap::Ipc, Gap::Walks, Gap::WalkCycles, Gap::Llc];
 pub struct Pmu<K: Kernel = Linux> {
     kernel: K,
     groups: Vec<(Planned, GroupReader<K::Group>)>,
-    pub gaps: BTreeMap<Gap, Problem>,
+    pub gaps: BTreeMap<Gap, Reason>,
 }
 
 impl<K: Kernel> Pmu<K> {
@@ -43,10 +43,8 @@ impl<K: Kernel> Pmu<K> {
             if let Some(libc::ENOENT | libc::EOPNOTSUPP | libc::EINVAL | libc::ENODEV) =
                 error.raw_os_error()
             {
-                pmu.gaps.insert(
-                    Gap::of_group(planned.group),
-                    Problem::incurable("the kernel or the hypervisor does not offer the event"),
-                );
+                pmu.gaps
+                    .insert(Gap::of_group(planned.group), Reason::EventNotOffered);
                 continue;
             }
             // This is no fault of one event, so the rest would fail too, and descriptors may be short.

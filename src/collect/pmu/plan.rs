@@ -9,8 +9,8 @@ use crate::collect::perf_group::{Event, HARDWARE};
 use crate::host::Root;
 use crate::model::counters::Group;
 use crate::model::host::{Arch, Host};
+use crate::model::reason::Reason;
 use crate::model::sample::Gap;
-use crate::model::status::Problem;
 use crate::text::parse;
 
 const DEVICES: &str = "sys/bus/event_source/devices";
@@ -25,7 +25,7 @@ pub struct Planned {
 #[derive(Default)]
 pub struct Plan {
     pub groups: Vec<Planned>,
-    pub gaps: BTreeMap<Gap, Problem>,
+    pub gaps: BTreeMap<Gap, Reason>,
 }
 
 struct Device {
@@ -92,11 +92,8 @@ pub fn plan(root: &Root, host: &Host, cpus: &[u32]) -> Plan {
     }
     if plan.groups.is_empty() {
         let problem = match host.virtualized {
-            Some(true) => Problem::new(
-                "this virtual machine has no PMU",
-                "turn on the hypervisor's virtual PMU, or use metal",
-            ),
-            _ => Problem::incurable("the kernel found no PMU on this CPU"),
+            Some(true) => Reason::NoPmu { virtualized: true },
+            _ => Reason::NoPmu { virtualized: false },
         };
         plan.gaps = ALL_GAPS.map(|gap| (gap, problem.clone())).into();
         return plan;
@@ -109,17 +106,10 @@ pub fn plan(root: &Root, host: &Host, cpus: &[u32]) -> Plan {
             .any(|planned| Gap::of_group(planned.group) == *gap)
     }) {
         let problem = match (model_is_known, gap) {
-            (false, _) => Problem::incurable(
-                "kptitop has no event codes for this CPU model, and will not guess",
-            ),
-            (_, Gap::Llc) if is_amd(host) => Problem::new(
-                "AMD counts L3 in the amd_l3 PMU, which is absent",
-                "on metal, run: modprobe amd_uncore",
-            ),
-            (_, Gap::WalkCycles) => {
-                Problem::incurable("this CPU has no event for the cycles spent on TLB walks")
-            }
-            _ => Problem::incurable("this CPU has no such event"),
+            (false, _) => Reason::UnknownCpuModel,
+            (_, Gap::Llc) if is_amd(host) => Reason::NoAmdL3,
+            (_, Gap::WalkCycles) => Reason::NoWalkCycleEvent,
+            _ => Reason::NoSuchEvent,
         };
         plan.gaps.insert(gap, problem);
     }

@@ -15,10 +15,8 @@ use super::ledger::{Ledger, Tally};
 use super::probe::Watch;
 use super::sharing::scale_to_total;
 use super::tracepoint::SAMPLE_PERIOD;
-use crate::model::sample::{
-    CpuShare, Identity, LiveDetail, ProcessSample, Sample, Source, SyscallCount, combine_calls,
-};
-use crate::model::syscall::SyscallId;
+use crate::model::sample::{CpuShare, Identity, LiveDetail, ProcessSample, Sample, Source};
+use crate::model::syscall::{SyscallCount, SyscallId, combine_calls};
 use crate::model::value::Quality;
 use crate::sources::procfs::cpu_time::StolenShares;
 use crate::sources::procfs::pid_files::PidView;

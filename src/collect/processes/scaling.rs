@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::model::sample::{CpuShare, ProcessSample, SyscallCount, combine_calls};
-use crate::model::syscall::SyscallId;
+use crate::model::sample::{CpuShare, ProcessSample};
+use crate::model::syscall::{SyscallCount, SyscallId, combine_calls};
 
 /// Older evidence is kept only as far as the new falls short of this much watched CPU time.
 const ENOUGH_NS: f64 = 20e6;

@@ -1,35 +1,24 @@
-//! A sample as bytes, in version 1. Nothing here may change: a new layout takes a new version.
+//! A sample's figures as bytes: all of a sample in version 1, and its first section since.
+//! Nothing here may change; what is new takes a section of its own.
 //!
 //! Values are postcard-encoded into five columns. What repeats from sample to sample (names, which
 //! syscalls) is kept apart from what does not (counts), so that it compresses to almost nothing.
 
-use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
+use anyhow::{Result, ensure};
 
-use crate::model::counters::{Group, Reading};
-use crate::model::sample::{
-    CpuSample, Gap, Identity, ProbeSample, ProcessSample, Sample, Scope, Source, SyscallCount,
-    ThreadSample, WorkingSet,
+use super::values::{
+    ABIS, GAPS, MOST_CPUS, MOST_SYSCALL_COUNTS, MOST_TASKS, QUALITIES, code, decode, put, put_len,
+    take, take_list,
 };
-use crate::model::syscall::{Abi, SyscallId};
-use crate::model::value::Quality;
+use crate::model::counters::{Group, Reading};
+use crate::model::reason::Reason;
+use crate::model::sample::{
+    CpuSample, Identity, ProbeSample, ProcessSample, Sample, Scope, Source, ThreadSample,
+    WorkingSet,
+};
+use crate::model::syscall::{SyscallCount, SyscallId};
 
-// A value's code is its place in one of these lists.
-const QUALITIES: [Quality; 4] = [
-    Quality::Exact,
-    Quality::Scaled,
-    Quality::Sampled,
-    Quality::Partial,
-];
 const SOURCES: [Source; 3] = [Source::Bpf, Source::Perf, Source::Proc];
-const ABIS: [Abi; 6] = [
-    Abi::X86_64,
-    Abi::X86,
-    Abi::Aarch64,
-    Abi::Arm,
-    Abi::ProcIo,
-    Abi::Unknown,
-];
 const GROUPS: [Group; 7] = [
     Group::Ipc,
     Group::DtlbWalks,
@@ -39,33 +28,6 @@ const GROUPS: [Group; 7] = [
     Group::Llc,
     Group::SharedLlc,
 ];
-const GAPS: [Gap; 9] = [
-    Gap::Busy,
-    Gap::Syscalls,
-    Gap::SoftwareEvents,
-    Gap::Interrupts,
-    Gap::Ipc,
-    Gap::Walks,
-    Gap::WalkCycles,
-    Gap::Llc,
-    Gap::Processes,
-];
-
-// These bound the memory that a small frame can ask for.
-const MOST_CPUS: usize = 8192;
-const MOST_TASKS: usize = 200_000;
-const MOST_SYSCALL_COUNTS: usize = 2_000_000;
-
-fn code<T: PartialEq>(list: &[T], value: &T) -> u8 {
-    list.iter().position(|known| known == value).unwrap_or(0) as u8
-}
-
-fn decode<T: Copy>(list: &[T], code: u8) -> Result<T> {
-    list.get(usize::from(code))
-        .copied()
-        .context("a code is unknown")
-}
-
 #[derive(Default)]
 struct Columns<T> {
     host: T,
@@ -75,51 +37,13 @@ struct Columns<T> {
     calls: T,
 }
 
-fn put(column: &mut Vec<u8>, value: impl Serialize) -> Result<()> {
-    *column = postcard::to_extend(&value, std::mem::take(column))?;
-    Ok(())
-}
-
-fn take<'a, T: Deserialize<'a>>(column: &mut &'a [u8]) -> Result<T> {
-    let (value, rest) = postcard::take_from_bytes(column)?;
-    *column = rest;
-    Ok(value)
-}
-
-fn put_len(column: &mut Vec<u8>, len: usize, most: usize) -> Result<()> {
-    ensure!(
-        len <= most,
-        "a list of {len} is longer than the limit of {most}"
-    );
-    put(column, len)
-}
-
-fn take_list<'a, T>(
-    column: &mut &'a [u8],
-    most: usize,
-    mut item: impl FnMut(&mut &'a [u8]) -> Result<T>,
-) -> Result<Vec<T>> {
-    let len: usize = take(column)?;
-    ensure!(
-        len <= most,
-        "a list of {len} is longer than the limit of {most}"
-    );
-    (0..len).map(|_| item(column)).collect()
-}
-
-pub fn encode(sample: &Sample) -> Result<Vec<u8>> {
+pub fn write(sample: &Sample) -> Result<Vec<u8>> {
     let mut columns = Columns::<Vec<u8>>::default();
     let (host, probe) = (&mut columns.host, &sample.probe);
     put(host, (&sample.scope.processes, sample.scope.cpus.is_some()))?;
     put(host, sample.scope.cpus.as_deref().unwrap_or_default())?;
-    put(
-        host,
-        sample
-            .gaps
-            .iter()
-            .map(|(gap, why)| (code(&GAPS, gap), &**why))
-            .collect::<Vec<_>>(),
-    )?;
+    // Version 1 had the words for each gap here. They now have a section, as types.
+    put_len(host, 0, GAPS.len())?;
     put(
         host,
         (
@@ -178,17 +102,16 @@ pub fn encode(sample: &Sample) -> Result<Vec<u8>> {
         )?;
     }
     put_len(host, sample.threads.len(), MOST_TASKS)?;
-    sample.threads.iter().try_for_each(|t| {
+    for t in &sample.threads {
         put(
             host,
             (t.pid, t.tid, &t.name, t.cpu_ns, t.switches, t.faults),
-        )
-    })?;
+        )?;
+    }
     put_len(&mut columns.identities, sample.processes.len(), MOST_TASKS)?;
-    sample
-        .processes
-        .iter()
-        .try_for_each(|process| put_process(&mut columns, process))?;
+    for process in &sample.processes {
+        put_process(&mut columns, process)?;
+    }
     let counts: usize = sample
         .processes
         .iter()
@@ -268,7 +191,7 @@ fn put_process(columns: &mut Columns<Vec<u8>>, process: &ProcessSample) -> Resul
     Ok(())
 }
 
-pub fn decode_sample(bytes: &[u8]) -> Result<Sample> {
+pub fn read(bytes: &[u8]) -> Result<Sample> {
     let [host, identities, syscall_ids, accounts, calls]: [&[u8]; 5] = postcard::from_bytes(bytes)?;
     let mut columns = Columns {
         host,
@@ -281,7 +204,8 @@ pub fn decode_sample(bytes: &[u8]) -> Result<Sample> {
     let (processes, has_cpu_list) = take(host)?;
     let cpu_list = take_list(host, MOST_CPUS, take)?;
     let gaps = take_list(host, GAPS.len(), |host| {
-        take::<(u8, &str)>(host).and_then(|(gap, why)| Ok((decode(&GAPS, gap)?, why.into())))
+        take::<(u8, &str)>(host)
+            .and_then(|(gap, why)| Ok((decode(&GAPS, gap)?, Reason::Recorded(why.into()))))
     })?;
     let (end_unix_ms, elapsed_ns, host_switches, host_faults) = take(host)?;
     let (source, quality, watched_ns, overhead_ns) = take(host)?;
@@ -322,6 +246,7 @@ pub fn decode_sample(bytes: &[u8]) -> Result<Sample> {
             null_syscall_ns,
         },
         gaps: gaps.into_iter().collect(),
+        sampling: None,
         scope: Scope {
             cpus: Some(cpu_list).filter(|_| has_cpu_list),
             processes,
@@ -345,6 +270,7 @@ fn take_cpu(host: &mut &[u8]) -> Result<CpuSample> {
         cpu,
         busy_ns,
         user_ns,
+        guest_ns: None,
         syscalls,
         switches,
         faults,
@@ -399,6 +325,7 @@ fn take_process(
                     data_huge_bytes,
                     text_bytes,
                     text_huge_bytes,
+                    hugetlb_bytes: 0,
                 }
             },
         ),

@@ -1,0 +1,131 @@
+//! Why a figure or a source is missing. `output::reasons` has the words for each, and the cure.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// Recordings store these by name, so add to them and rename none.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    // The kernel refuses a source.
+    NeedsPrivilege(Privilege),
+    UserNamespace,
+    Seccomp(Facility),
+    Lockdown,
+    SecurityModule(Facility),
+    TooFewDescriptors {
+        limit: u64,
+    },
+    NotInKernel(Facility),
+    NoRawTracepoints,
+    VerifierRejects(Arc<str>),
+    BrokenProbe(Arc<str>),
+    CallFailed(Facility, i32),
+
+    // A source lacks a file.
+    Unreadable(SystemFile, Arc<str>),
+    TracefsUnmounted,
+    TracefsUnreadable(Arc<str>),
+    NoSyscallTracepoints,
+    ForeignProc,
+    Hidepid,
+
+    // A source is off.
+    ProcSourceChosen,
+    PmuSwitchedOff,
+    CpuNotChosen,
+    QuietCpusSpared,
+
+    // Hardware counters.
+    NoPmu {
+        virtualized: bool,
+    },
+    UnknownCpuModel,
+    NoAmdL3,
+    NoWalkCycleEvent,
+    NoSuchEvent,
+    EventNotOffered,
+    NeverScheduled,
+    AwaitingTurn,
+    DeadCounter,
+    NothingRan,
+    CountedPerComplex,
+
+    // One row lacks a figure.
+    NotCounted,
+    NotRecorded,
+    NotForThisRow,
+    NotSeenThroughout,
+    BetweenWindows,
+    Idle,
+
+    // Narrowing loses a figure.
+    ChosenCpusOffline,
+    OnlyPerCpu,
+    NotKnownPerCpu,
+    PlacementNotKept,
+    BriefProcessesMissed,
+
+    // The cost model has no figure.
+    KptiUnknown,
+    ArmHasAsids,
+    NeedsCalibration,
+
+    /// In the words of the kptitop that recorded it.
+    Recorded(Arc<str>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Facility {
+    Bpf,
+    PerfCounters,
+    /// Samples of a tracepoint's fields, which need more trust than counts.
+    PerfTracepoint,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Privilege {
+    /// Root can lack capabilities too, in a container or a service, and sudo is then no cure.
+    pub is_root: bool,
+    /// `None` for BPF, which that setting does not govern.
+    pub paranoid: Option<Paranoid>,
+}
+
+/// `kernel.perf_event_paranoid`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Paranoid {
+    pub level: i32,
+    pub needed: i32,
+}
+
+impl Paranoid {
+    /// Debian's level 3 and Ubuntu's 4 ignore `CAP_PERFMON`.
+    pub fn needs_sys_admin(self) -> bool {
+        self.level > 2
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SystemFile {
+    Stat,
+    Interrupts,
+    PossibleCpus,
+    TracepointFormat,
+}
+
+impl Reason {
+    pub fn unreadable(file: SystemFile, error: &std::io::Error) -> Self {
+        Self::Unreadable(file, error.to_string().into())
+    }
+
+    pub fn is_cured_by_sudo(&self) -> bool {
+        match self {
+            Self::NeedsPrivilege(privilege) => !privilege.is_root,
+            Self::TracefsUnreadable(_) | Self::Hidepid => true,
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The small sections that add a field or two to a sample's figures.
+
+use anyhow::Result;
+
+use super::values::{GAPS, QUALITIES, code, decode, put, take};
+use crate::model::reason::Reason;
+use crate::model::sample::Sample;
+
+/// Each reason is JSON, so that one which a later kptitop adds can be passed over.
+pub fn write_reasons(sample: &Sample, body: &mut Vec<u8>) -> Result<()> {
+    for (gap, reason) in &sample.gaps {
+        put(body, (code(&GAPS, gap), serde_json::to_string(reason)?))?;
+    }
+    Ok(())
+}
+
+pub fn read_reasons(body: &mut &[u8], sample: &mut Sample) -> Result<()> {
+    while !body.is_empty() {
+        let (gap, reason): (u8, &str) = take(body)?;
+        if let Ok(gap) = decode(&GAPS, gap) {
+            let reason = serde_json::from_str(reason).unwrap_or(Reason::NotRecorded);
+            sample.gaps.insert(gap, reason);
+        }
+    }
+    Ok(())
+}
+
+pub fn write_guest_time(sample: &Sample, body: &mut Vec<u8>) -> Result<()> {
+    for cpu in &sample.cpus {
+        put(body, cpu.guest_ns)?;
+    }
+    Ok(())
+}
+
+pub fn read_guest_time(body: &mut &[u8], sample: &mut Sample) -> Result<()> {
+    for cpu in &mut sample.cpus {
+        cpu.guest_ns = take(body)?;
+    }
+    Ok(())
+}
+
+pub fn write_processes(sample: &Sample, body: &mut Vec<u8>) -> Result<()> {
+    for process in &sample.processes {
+        let hugetlb_bytes = process.working_set.map_or(0, |set| set.hugetlb_bytes);
+        let io_quality = code(&QUALITIES, &process.io_quality);
+        put(body, (process.started, io_quality, hugetlb_bytes))?;
+    }
+    Ok(())
+}
+
+pub fn read_processes(body: &mut &[u8], sample: &mut Sample) -> Result<()> {
+    for process in &mut sample.processes {
+        let (started, io_quality, hugetlb_bytes) = take(body)?;
+        process.started = started;
+        process.io_quality = decode(&QUALITIES, io_quality)?;
+        if let Some(set) = &mut process.working_set {
+            set.hugetlb_bytes = hugetlb_bytes;
+        }
+    }
+    Ok(())
+}

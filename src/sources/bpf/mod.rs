@@ -1,0 +1,3 @@
+//! The BPF source.
+
+pub mod object;

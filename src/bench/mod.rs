@@ -3,10 +3,12 @@
 mod basket;
 mod code;
 mod conditions;
+pub mod confidence;
 pub mod load;
 mod memory;
 mod sweep;
 mod timing;
+pub mod trial;
 
 use std::time::Duration;
 

@@ -8,6 +8,7 @@ mod estimate;
 mod load;
 mod manual;
 mod profile_choice;
+mod progress;
 mod record;
 mod replay;
 mod serve;
@@ -15,6 +16,7 @@ mod setup;
 mod stat;
 mod stat_command;
 mod streams;
+mod trial;
 mod wss;
 
 use std::ffi::OsString;
@@ -128,6 +130,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Some(Command::Estimate(args)) => estimate::run(&args),
         Some(Command::Bench(args)) => bench::run(&args),
         Some(Command::Load(args)) => load::run(&args),
+        Some(Command::Trial(args)) => return trial::run(args),
         Some(Command::Wss(args)) => wss::run(&args),
         Some(Command::Record(args)) => on_event_loop(record::run(args)),
         Some(Command::Replay(args)) => on_event_loop(replay::run(args)),

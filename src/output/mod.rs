@@ -13,4 +13,5 @@ pub mod reasons;
 pub mod table;
 pub mod text;
 mod tlbstat;
+pub mod trial;
 pub mod verdict;

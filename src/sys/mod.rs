@@ -7,6 +7,7 @@ pub mod files;
 pub mod memory;
 pub mod process;
 pub mod signals;
+pub mod trial;
 
 /// Turns a C call's -1 into the error that it set.
 fn checked<T: PartialEq + From<i8>>(result: T) -> std::io::Result<T> {

@@ -11,6 +11,7 @@ mod leaving;
 mod published;
 mod recording;
 mod screen;
+mod trial;
 mod usage;
 
 /// Tests that measure the host must not see each other's load.

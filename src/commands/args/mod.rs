@@ -8,7 +8,7 @@ mod watching;
 use clap::{Parser, Subcommand};
 
 pub use common::{Live, Only, Printing, SourceChoice, TextOrJson};
-pub use pricing::{Bench, Estimate, Load, RatesFrom, Switch};
+pub use pricing::{Bench, Estimate, Load, RatesFrom, Switch, Trial};
 pub use recording::{Diff, Record, Replay};
 pub use watching::{Check, Serve, Stat, Wss};
 
@@ -41,6 +41,8 @@ pub enum Command {
     Bench(Bench),
     /// Hold one point of the benchmark, to watch
     Load(Load),
+    /// Measure what a change would do to your own program, with no reboot
+    Trial(Trial),
     /// Measure a process's working set. This stalls it briefly and misleads page reclaim
     Wss(Wss),
     /// Record samples to a file

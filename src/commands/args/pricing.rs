@@ -1,11 +1,13 @@
 //! The arguments of the subcommands that run or calibrate the cost model.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
 use super::common::{Numbers, ProfileArg, TextOrJson, interval};
+use crate::bench::trial::Change;
 use crate::text::parse;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -94,4 +96,20 @@ pub struct Load {
     /// The output format
     #[arg(long, value_enum, default_value_t)]
     pub format: TextOrJson,
+}
+
+#[derive(Args)]
+pub struct Trial {
+    /// What to try on the command
+    #[arg(value_enum)]
+    pub change: Change,
+    /// Measure for this long. A command that ends sooner is run again, and one that runs on is ended
+    #[arg(long, value_name = "TIME", value_parser = parse::duration, default_value = "10s")]
+    pub duration: Duration,
+    /// The output format
+    #[arg(long, value_enum, default_value_t)]
+    pub format: TextOrJson,
+    /// The program and its arguments. Its standard output is discarded
+    #[arg(last = true, required = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
 }

@@ -10,7 +10,7 @@ use crate::cost::CostModel;
 use crate::model::counters::{Group, Reading};
 use crate::model::entry::Entry;
 use crate::model::host::{Arch, Cpu, Host, HugePages, KptiState};
-use crate::model::profile::{self, Pattern, Profile, Series, SweepPoint, Timing};
+use crate::model::profile::{ColdTiming, PagePrices, Pattern, Profile, Series, SweepPoint, Timing};
 use crate::model::reason::Reason;
 use crate::model::sample::{CpuSample, Gap, Identity, ProbeSample, ProcessSample, Sample, Source};
 use crate::model::syscall::{Abi, SyscallCount, SyscallId};
@@ -218,60 +218,59 @@ pub fn report(host: &Host, sample: &Sample) -> Report {
 }
 
 pub fn profile(host: &Host, null_ns: f64, refill_per_page_ns: f64) -> Profile {
-    let timing = |entry: Entry| {
-        (
-            entry,
-            Timing {
-                ns: null_ns + 100.0 * entry as usize as f64,
-                noise_pct: 1.0,
-            },
-        )
+    let mut profile = Profile::new(host, 1_767_323_045_678);
+    profile.made_by = Some("0.1.0".into());
+    for entry in Entry::ALL
+        .into_iter()
+        .filter(|entry| *entry != Entry::Interrupt)
+    {
+        let ns = null_ns + 100.0 * entry as usize as f64;
+        profile.entries.insert(entry, Timing { ns, noise_pct: 1.0 });
+    }
+    let page = ColdTiming {
+        warm_ns: 8.0,
+        added_ns: refill_per_page_ns,
     };
-    let point = |(working_set_bytes, huge_pages): (u64, bool), reads: u32| {
+    profile.pages = Some(PagePrices {
+        data: page,
+        code: Some(page),
+        huge_data: Some(ColdTiming {
+            added_ns: 0.5,
+            ..page
+        }),
+    });
+    for (working_set_bytes, huge_pages) in [(1 << 18, false), (4 << 20, false), (4 << 20, true)] {
         let series = Series {
             pattern: Pattern::Hot,
             working_set_bytes,
             huge_pages,
         };
-        let work_ns = 4.0 * f64::from(reads);
-        let pages = if huge_pages {
-            1.0
-        } else {
-            f64::from(reads).min(working_set_bytes as f64 / 4096.0)
-        };
-        let cold_ns = work_ns + pages * refill_per_page_ns;
-        let after_syscall_ns = if host.flushes_at_each_entry() {
+        for reads in [16, 64, 1024, 16_384, 131_072] {
+            profile
+                .sweep
+                .push(sweep_point(host, series, reads, refill_per_page_ns));
+        }
+    }
+    profile
+}
+
+fn sweep_point(host: &Host, series: Series, reads: u32, refill_per_page_ns: f64) -> SweepPoint {
+    let work_ns = 4.0 * f64::from(reads);
+    let pages = match series.huge_pages {
+        true => 1.0,
+        false => f64::from(reads).min(series.working_set_bytes as f64 / 4096.0),
+    };
+    let cold_ns = work_ns + pages * refill_per_page_ns;
+    SweepPoint {
+        series,
+        reads,
+        after_nothing_ns: work_ns,
+        after_syscall_ns: if host.flushes_at_each_entry() {
             cold_ns
         } else {
             work_ns
-        };
-        SweepPoint {
-            series,
-            reads,
-            after_nothing_ns: work_ns,
-            after_syscall_ns,
-            after_flush_ns: Some(cold_ns),
-            noise_pct: 1.0,
-        }
-    };
-    let sets = [(1 << 18, false), (4 << 20, false), (4 << 20, true)];
-    Profile {
-        format: profile::FORMAT.into(),
-        version: profile::VERSION,
-        created_unix_ms: 1_767_323_045_678,
-        quick: true,
-        host: host.clone(),
-        entries: Entry::ALL
-            .into_iter()
-            .filter(|entry| *entry != Entry::Interrupt)
-            .map(timing)
-            .collect(),
-        sweep: sets
-            .into_iter()
-            .flat_map(|set| [16, 64, 1024, 16_384, 131_072].map(|reads| point(set, reads)))
-            .collect(),
-        doubts: Vec::new(),
-        notes: Vec::new(),
-        baseline: None,
+        },
+        after_flush_ns: Some(cold_ns),
+        noise_pct: 1.0,
     }
 }

@@ -19,7 +19,6 @@ use crate::model::profile::Timing;
 use crate::sys::entries::{futex_wake, null_syscall};
 use crate::sys::memory::{Region, page_bytes};
 
-const BATCH_TIME: Duration = Duration::from_micros(600);
 const TRANSFER_BYTES: usize = 512;
 const FAULTS_PER_STEP: usize = 32;
 
@@ -36,12 +35,15 @@ struct Case {
 
 pub struct Basket {
     cases: Vec<Case>,
+    batch_time: Duration,
 }
 
 fn repeat<T>(mut step: impl FnMut() -> io::Result<T> + 'static) -> Batch {
     Box::new(move |steps| {
         let start = Instant::now();
-        (0..steps).try_for_each(|_| step().map(drop))?;
+        for _ in 0..steps {
+            step()?;
+        }
         Ok(start.elapsed())
     })
 }
@@ -71,7 +73,8 @@ fn loopback() -> io::Result<Batch> {
 }
 
 fn ready_epoll() -> io::Result<Batch> {
-    let (epoll, (reader, writer)) = (Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, io::pipe()?);
+    let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+    let (reader, writer) = io::pipe()?;
     epoll.add(&writer, EpollEvent::new(EpollFlags::EPOLLOUT, 0))?;
     Ok(repeat(move || {
         let _kept_open = (&reader, &writer);
@@ -81,18 +84,22 @@ fn ready_epoll() -> io::Result<Batch> {
 
 fn first_touches() -> io::Result<Batch> {
     let mut region = Region::with_page_size(FAULTS_PER_STEP * page_bytes(), false)?;
-    let mut step = move || {
-        region.discard()?;
-        let start = Instant::now();
-        region.touch();
-        Ok(start.elapsed())
-    };
-    Ok(Box::new(move |steps| (0..steps).map(|_| step()).sum()))
+    Ok(Box::new(move |steps| {
+        let mut total = Duration::ZERO;
+        for _ in 0..steps {
+            region.discard()?;
+            let start = Instant::now();
+            region.touch();
+            total += start.elapsed();
+        }
+        Ok(total)
+    }))
 }
 
 /// A round trip to a thread on the same CPU: two switches and four pipe calls.
 fn ping_pong() -> io::Result<Batch> {
-    let ((mut requests, to_echo), (replies, mut to_us)) = (io::pipe()?, io::pipe()?);
+    let (mut requests, to_echo) = io::pipe()?;
+    let (replies, mut to_us) = io::pipe()?;
     let mut message = [0; 64];
     let echo = move || {
         while requests
@@ -105,61 +112,75 @@ fn ping_pong() -> io::Result<Batch> {
     Ok(exchange(to_echo, replies))
 }
 
+/// The batch for a kind of entry, and how many entries each of its steps makes.
+fn batch_for(entry: Entry) -> io::Result<(Batch, f64)> {
+    const PATH: &str = "/dev/null";
+    let mut buffer = [0; TRANSFER_BYTES];
+    Ok(match entry {
+        Entry::Null => {
+            let batch = repeat(|| {
+                null_syscall();
+                Ok(())
+            });
+            (batch, 1.0)
+        }
+        Entry::Read => {
+            let file = cached_file()?;
+            (repeat(move || file.read_at(&mut buffer, 0)), 1.0)
+        }
+        Entry::Write => {
+            let file = cached_file()?;
+            (repeat(move || file.write_at(&buffer, 0)), 1.0)
+        }
+        Entry::Stat => (repeat(|| fs::metadata(PATH)), 1.0),
+        Entry::Open => (repeat(|| File::open(PATH)), 2.0),
+        Entry::Pipe => {
+            let (reader, writer) = io::pipe()?;
+            (exchange(writer, reader), 2.0)
+        }
+        Entry::Socket => (loopback()?, 2.0),
+        Entry::Futex => {
+            let word = AtomicU32::new(0);
+            (repeat(move || futex_wake(&word)), 1.0)
+        }
+        Entry::Epoll => (ready_epoll()?, 1.0),
+        Entry::Mmap => (repeat(|| Region::plain(page_bytes())), 2.0),
+        Entry::Fault => (first_touches()?, FAULTS_PER_STEP as f64),
+        Entry::Switch => (ping_pong()?, 2.0),
+        Entry::Interrupt => return Err(io::ErrorKind::Unsupported.into()),
+    })
+}
+
+impl Case {
+    fn new(entry: Entry) -> io::Result<Self> {
+        let (mut batch, entries_per_step) = batch_for(entry)?;
+        batch(1)?;
+        Ok(Self {
+            entry,
+            entries_per_step,
+            batch,
+            steps: 1,
+            timings_ns: Vec::new(),
+        })
+    }
+}
+
 impl Basket {
     /// An entry that can't be set up here is left out, with a note.
-    pub fn new(notes: &mut Vec<String>) -> Result<Self> {
-        const PATH: &str = "/dev/null";
-        let (mut buffer, word) = ([0; TRANSFER_BYTES], AtomicU32::new(0));
-        let null_step = || {
-            null_syscall();
-            Ok(())
-        };
-        let wanted: [(Entry, f64, io::Result<Batch>); 12] = [
-            (Entry::Null, 1.0, Ok(repeat(null_step))),
-            (
-                Entry::Read,
-                1.0,
-                cached_file().map(|file| repeat(move || file.read_at(&mut buffer, 0))),
-            ),
-            (
-                Entry::Write,
-                1.0,
-                cached_file().map(|file| repeat(move || file.write_at(&buffer, 0))),
-            ),
-            (Entry::Stat, 1.0, Ok(repeat(|| fs::metadata(PATH)))),
-            (Entry::Open, 2.0, Ok(repeat(|| File::open(PATH)))),
-            (
-                Entry::Pipe,
-                2.0,
-                io::pipe().map(|(reader, writer)| exchange(writer, reader)),
-            ),
-            (Entry::Socket, 2.0, loopback()),
-            (Entry::Futex, 1.0, Ok(repeat(move || futex_wake(&word)))),
-            (Entry::Epoll, 1.0, ready_epoll()),
-            (Entry::Mmap, 2.0, Ok(repeat(|| Region::plain(page_bytes())))),
-            (Entry::Fault, FAULTS_PER_STEP as f64, first_touches()),
-            (Entry::Switch, 2.0, ping_pong()),
-        ];
+    pub fn new(entries: &[Entry], batch_time: Duration, notes: &mut Vec<String>) -> Result<Self> {
         let mut cases = Vec::new();
-        for (entry, entries_per_step, batch) in wanted {
-            match batch.and_then(|mut batch| batch(2).map(|_| batch)) {
-                Ok(batch) => cases.push(Case {
-                    entry,
-                    entries_per_step,
-                    batch,
-                    steps: 2,
-                    timings_ns: Vec::new(),
-                }),
+        for &entry in entries {
+            match Case::new(entry) {
+                Ok(case) => cases.push(case),
                 Err(error) => notes.push(format!("{} could not be timed: {error}", entry.label())),
             }
         }
-        let mut basket = Self { cases };
-        // The first rounds size the batches.
-        (0..3).try_for_each(|_| basket.round())?;
-        basket
-            .cases
-            .iter_mut()
-            .for_each(|case| case.timings_ns.clear());
+        let mut basket = Self { cases, batch_time };
+        // The first round sizes the batches.
+        basket.round()?;
+        for case in &mut basket.cases {
+            case.timings_ns.clear();
+        }
         Ok(basket)
     }
 
@@ -171,14 +192,14 @@ impl Basket {
         Ok(())
     }
 
-    fn round(&mut self) -> Result<()> {
+    pub fn round(&mut self) -> Result<()> {
         for case in &mut self.cases {
             let took = (case.batch)(1)
                 .and_then(|_| (case.batch)(case.steps))
                 .with_context(|| format!("timing {}", case.entry.label()))?;
             let step_ns = (took.as_nanos() as f64 / f64::from(case.steps)).max(1.0);
             case.timings_ns.push(step_ns / case.entries_per_step);
-            case.steps = ((BATCH_TIME.as_nanos() as f64 / step_ns) as u32).clamp(2, 20_000);
+            case.steps = ((self.batch_time.as_nanos() as f64 / step_ns) as u32).clamp(1, 20_000);
         }
         Ok(())
     }

@@ -21,23 +21,19 @@ pub fn pin_to_idlest(wanted: Option<&[u32]>) -> Result<u32> {
     let before = CpuTimes::read().context("can't read /proc/stat")?;
     std::thread::sleep(Duration::from_millis(40));
     let after = CpuTimes::read()?;
-    let may_use = |cpu: &u32| {
-        allowed.is_set(*cpu as usize).unwrap_or(false)
-            && wanted.is_none_or(|wanted| wanted.contains(cpu))
-    };
-    let busy = |cpu: &u32| {
-        after
-            .shares_since(&before, *cpu)
-            .map_or(1.0, |shares| shares.busy)
-    };
-    // Of equals the last, since CPU 0 takes most interrupts.
-    let cpu = after
-        .online()
-        .into_iter()
-        .rev()
-        .filter(may_use)
-        .min_by(|a, b| busy(a).total_cmp(&busy(b)));
-    let cpu = cpu.context("this process may not run on any of those CPUs")?;
+    let mut idlest: Option<(u32, f64)> = None;
+    for cpu in after.online() {
+        let may_use = allowed.is_set(cpu as usize).unwrap_or(false)
+            && wanted.is_none_or(|wanted| wanted.contains(&cpu));
+        let busy = after
+            .shares_since(&before, cpu)
+            .map_or(1.0, |shares| shares.busy);
+        // Of equals the last, since CPU 0 takes most interrupts.
+        if may_use && idlest.is_none_or(|(_, least)| busy <= least) {
+            idlest = Some((cpu, busy));
+        }
+    }
+    let (cpu, _) = idlest.context("this process may not run on any of those CPUs")?;
     let mut only = CpuSet::new();
     only.set(cpu as usize)?;
     sched_setaffinity(Pid::from_raw(0), &only)
@@ -85,26 +81,29 @@ impl Conditions {
         self.tracers.extend(tracers::find());
         self.tracers.sort();
         self.tracers.dedup();
-        let doubts = [
-            (!self.tracers.is_empty())
-                .then(|| format!("a syscall tracer was running: {}", self.tracers.join(", "))),
-            (own_share < LEAST_OWN_SHARE).then(|| {
-                format!(
-                    "the host was busy: the benchmark got {:.0}% of CPU {}",
-                    100.0 * own_share,
-                    self.cpu
-                )
-            }),
-            (others_busy > MOST_OTHERS_BUSY).then(|| {
-                format!(
-                    "the host was busy: its other CPUs were {:.0}% in use",
-                    100.0 * others_busy
-                )
-            }),
-            noise_pct
-                .filter(|pct| *pct > MOST_NOISE_PCT)
-                .map(|pct| format!("the timings were noisy, at {pct:.0}%")),
-        ];
-        doubts.into_iter().flatten().collect()
+        let mut doubts = Vec::new();
+        if !self.tracers.is_empty() {
+            doubts.push(format!(
+                "a syscall tracer was running: {}",
+                self.tracers.join(", ")
+            ));
+        }
+        if own_share < LEAST_OWN_SHARE {
+            doubts.push(format!(
+                "the host was busy: the benchmark got {:.0}% of CPU {}",
+                100.0 * own_share,
+                self.cpu
+            ));
+        }
+        if others_busy > MOST_OTHERS_BUSY {
+            doubts.push(format!(
+                "the host was busy: its other CPUs were {:.0}% in use",
+                100.0 * others_busy
+            ));
+        }
+        if let Some(pct) = noise_pct.filter(|pct| *pct > MOST_NOISE_PCT) {
+            doubts.push(format!("the timings were noisy, at {pct:.0}%"));
+        }
+        doubts
     }
 }

@@ -30,6 +30,20 @@ impl Point {
         huge_pages: false,
         flush: false,
     };
+
+    pub(super) fn reader(&self, huge_pages: bool) -> Result<Reader> {
+        let series = Series {
+            pattern: Pattern::Hot,
+            working_set_bytes: self.working_set_bytes,
+            huge_pages,
+        };
+        Reader::new(series).with_context(|| {
+            format!(
+                "can't use a working set of {}",
+                bytes(self.working_set_bytes as f64)
+            )
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,17 +67,7 @@ pub struct Load {
 impl Load {
     pub fn new(point: Point, cpus: Option<&[u32]>) -> Result<Self> {
         let cpu = pin_to_idlest(cpus)?;
-        let series = Series {
-            pattern: Pattern::Hot,
-            working_set_bytes: point.working_set_bytes,
-            huge_pages: point.huge_pages,
-        };
-        let reader = Reader::new(series).with_context(|| {
-            format!(
-                "can't use a working set of {}",
-                bytes(point.working_set_bytes as f64)
-            )
-        })?;
+        let reader = point.reader(point.huge_pages)?;
         let period = Duration::try_from_secs_f64(1.0 / point.syscalls_per_s)
             .ok()
             .filter(|period| period.as_secs() < 1 << 30);
@@ -81,30 +85,37 @@ impl Load {
         // Long enough to hide the clock's cost, and short enough to keep the pace.
         let chunk = (self.period.as_nanos() / 40).clamp(4, 256) as u32;
         let start = Instant::now();
-        let (mut now, mut calls, mut reads, mut calling) = (start, 0u64, 0u64, Duration::ZERO);
+        let mut now = start;
+        let mut calls = 0u64;
+        let mut reads = 0u64;
+        let mut calling = Duration::ZERO;
         while now - start < time {
+            let before = now;
             if let Some(due) = self.next_call.filter(|due| now >= *due) {
                 match &mut self.flusher {
                     Some(flusher) => flusher.flush()?,
                     None => null_syscall(),
                 }
-                self.next_call =
-                    Some(if now - due > MOST_BACKLOG { now } else { due } + self.period);
-                let called = std::mem::replace(&mut now, Instant::now());
-                (calls, calling) = (calls + 1, calling + (now - called));
+                let counted_from = if now - due > MOST_BACKLOG { now } else { due };
+                self.next_call = Some(counted_from + self.period);
+                now = Instant::now();
+                calls += 1;
+                calling += now - before;
             } else {
                 self.reader.read(chunk);
-                (now, reads) = (Instant::now(), reads + u64::from(chunk));
+                now = Instant::now();
+                reads += u64::from(chunk);
             }
         }
         let elapsed = now - start;
+        let reading_s = elapsed.saturating_sub(calling).as_secs_f64().max(1e-9);
         Ok(Reading {
             cpu: self.cpu,
             syscalls_per_s: calls as f64 / elapsed.as_secs_f64().max(1e-9),
             reads_per_s: if self.reader.is_empty() {
                 0.0
             } else {
-                reads as f64 / elapsed.saturating_sub(calling).as_secs_f64().max(1e-9)
+                reads as f64 / reading_s
             },
             huge_pages_granted: self.huge_pages_granted,
         })

@@ -12,8 +12,8 @@ use crate::sources::procfs::{pid_files, working_set};
 use crate::sys::memory::{Region, page_bytes};
 use crate::text::human::bytes;
 
-const LINE_BYTES: usize = 64;
-const SMALL_PAGE_BYTES: usize = 4096;
+pub const LINE_BYTES: usize = 64;
+pub const SMALL_PAGE_BYTES: usize = 4096;
 
 pub struct Reader {
     region: Region,
@@ -21,7 +21,6 @@ pub struct Reader {
     /// For a hot set, the offset to read in each page, shuffled so that prefetching can't help.
     order: Vec<usize>,
     cursor: usize,
-    runs_code: bool,
 }
 
 impl Reader {
@@ -42,17 +41,17 @@ impl Reader {
             0
         };
         // A different line in each page, or they would all fight over one cache set.
-        let offset = |page: usize| {
-            page * SMALL_PAGE_BYTES + random.usize(..SMALL_PAGE_BYTES / LINE_BYTES) * LINE_BYTES
-        };
-        let mut order: Vec<usize> = (0..hot_pages).map(offset).collect();
+        let mut order = Vec::with_capacity(hot_pages);
+        for page in 0..hot_pages {
+            let line = random.usize(..SMALL_PAGE_BYTES / LINE_BYTES);
+            order.push(page * SMALL_PAGE_BYTES + line * LINE_BYTES);
+        }
         random.shuffle(&mut order);
         Ok(Self {
             region,
             len,
             order,
             cursor: 0,
-            runs_code: series.pattern == Pattern::Code,
         })
     }
 
@@ -61,35 +60,42 @@ impl Reader {
     }
 
     pub fn has_huge_pages(&self) -> bool {
-        working_set::of_own_mapping(self.region.address())
-            .is_ok_and(|mapping| mapping.data_huge_bytes >= self.len as u64 * 9 / 10)
+        is_on_huge_pages(&self.region)
     }
 
     /// Makes so many one-byte reads, carrying on from the last.
     #[inline(never)]
     pub fn read(&mut self, reads: u32) {
-        if self.runs_code {
-            return (0..reads).for_each(|_| super::code::handle_a_request());
-        }
-        let (memory, hot) = (self.region.bytes(), !self.order.is_empty());
-        let places = if hot {
+        let memory = self.region.bytes();
+        let is_hot = !self.order.is_empty();
+        let places = if is_hot {
             self.order.len()
         } else {
             self.len / LINE_BYTES
         };
-        let (mut left, mut sum) = (if places == 0 { 0 } else { reads as usize }, 0u8);
+        let mut left = if places == 0 { 0 } else { reads as usize };
+        let mut sum = 0u8;
         while left > 0 {
             let run = self.cursor..places.min(self.cursor + left);
-            (left, self.cursor) = (left - run.len(), run.end % places);
-            sum = match hot {
-                true => self.order[run]
-                    .iter()
-                    .fold(sum, |sum, &offset| sum ^ memory[offset]),
-                false => run.fold(sum, |sum, line| sum ^ memory[line * LINE_BYTES]),
-            };
+            left -= run.len();
+            self.cursor = run.end % places;
+            if is_hot {
+                for &offset in &self.order[run] {
+                    sum ^= memory[offset];
+                }
+            } else {
+                for line in run {
+                    sum ^= memory[line * LINE_BYTES];
+                }
+            }
         }
         black_box(sum);
     }
+}
+
+pub fn is_on_huge_pages(region: &Region) -> bool {
+    working_set::of_own_mapping(region.address())
+        .is_ok_and(|mapping| mapping.data_huge_bytes >= region.bytes().len() as u64 * 9 / 10)
 }
 
 /// Empties this process's TLB entries with one syscall, as KPTI does without PCID. The kernel
@@ -104,7 +110,10 @@ impl Flusher {
             64
         };
         let mut region = Region::with_page_size(pages * page_bytes(), false)?;
-        region.touch();
+        // The flush spans from the first touched page to the last, and the fewer the faster.
+        let memory = region.bytes_mut();
+        memory[0] = 1;
+        memory[memory.len() - 1] = 1;
         Ok(Self(region))
     }
 
@@ -128,23 +137,21 @@ fn free_bytes() -> u64 {
     ];
     let mut free = host;
     for path in pid_files::cgroups(pid_files::PidView::detect().own_pid) {
-        for (folder, (mount, limit, used)) in Path::new(&path)
-            .ancestors()
-            .flat_map(|folder| versions.map(|version| (folder, version)))
-        {
-            let read = |file: &str| {
-                std::fs::read_to_string(format!("{mount}{}/{file}", folder.display()))
-                    .ok()?
-                    .trim()
-                    .parse::<u64>()
-                    .ok()
-            };
-            free = free.min(
-                read(limit)
-                    .zip(read(used))
-                    .map_or(u64::MAX, |(limit, used)| limit.saturating_sub(used)),
-            );
+        for folder in Path::new(&path).ancestors() {
+            for (mount, limit, used) in versions {
+                let folder = format!("{mount}{}", folder.display());
+                if let Some((limit, used)) =
+                    read_bytes(&folder, limit).zip(read_bytes(&folder, used))
+                {
+                    free = free.min(limit.saturating_sub(used));
+                }
+            }
         }
     }
     free
+}
+
+fn read_bytes(folder: &str, file: &str) -> Option<u64> {
+    let text = std::fs::read_to_string(format!("{folder}/{file}")).ok()?;
+    text.trim().parse().ok()
 }

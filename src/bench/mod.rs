@@ -1,29 +1,49 @@
 //! The microbenchmark, which gives a `Profile`, and the load that holds one point of it.
 
 mod basket;
-mod code;
+mod cold;
 mod conditions;
 pub mod confidence;
+pub mod demo;
 pub mod load;
 mod memory;
 mod sweep;
 mod timing;
 pub mod trial;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::model::host::Host;
-use crate::model::profile::{self, Pattern, Profile, Series, SweepPoint};
+use crate::model::entry::Entry;
+use crate::model::host::{Arch, Host};
+use crate::model::profile::{Pattern, Profile, Series};
 use crate::sys::process::unix_ms_now;
 use crate::text::human::bytes;
 use basket::Basket;
+use cold::{KernelPath, PageWalks};
 use conditions::Conditions;
 use memory::{Flusher, Reader};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
+
+const BATCH_TIME: Duration = Duration::from_micros(600);
+const COLD_ROUNDS_PER_SERIES: usize = 100;
+
+const START_TIME: Duration = Duration::from_millis(25);
+const START_BATCH_TIME: Duration = Duration::from_micros(60);
+/// A slow or busy host gets this many rounds, however long they take.
+const FEWEST_START_ROUNDS: usize = 9;
+/// The timing at start opens no port and starts no thread.
+const START_ENTRIES: [Entry; 6] = [
+    Entry::Null,
+    Entry::Read,
+    Entry::Write,
+    Entry::Stat,
+    Entry::Open,
+    Entry::Pipe,
+];
 
 /// How hard a run works. The entries are timed between the sweep's series, so a passing
 /// disturbance spoils only some of their rounds.
@@ -59,6 +79,42 @@ const FULL: Effort = Effort {
     basket_time_per_series: Duration::from_millis(900),
 };
 
+/// A few tens of milliseconds on whichever CPU this thread has, for a host with no calibration. It
+/// asks for no huge page, since that can make the kernel compact memory.
+pub fn at_start(host: &Host) -> Result<Profile> {
+    let start = Instant::now();
+    let mut profile = Profile::new(host, unix_ms_now());
+    profile.at_start = true;
+    let mut basket = Basket::new(&START_ENTRIES, START_BATCH_TIME, &mut profile.notes)?;
+    let mut walks = match host.arch {
+        Arch::X86_64 => Some(PageWalks::new(host, false)?),
+        _ => None,
+    };
+    let mut kernel_path = KernelPath::new();
+    let mut rounds = 0;
+    while rounds < FEWEST_START_ROUNDS || start.elapsed() < START_TIME {
+        basket.round()?;
+        kernel_path.round();
+        if let Some(walks) = &mut walks {
+            walks.round()?;
+        }
+        rounds += 1;
+    }
+    profile.entries = basket.timings();
+    profile.pages = walks.and_then(|walks| walks.prices());
+    profile.kernel_path = kernel_path.timing();
+    Ok(profile)
+}
+
+/// Takes well under a millisecond on hardware.
+pub fn null_syscall_ns() -> Option<f64> {
+    let mut basket = Basket::new(&[Entry::Null], START_BATCH_TIME, &mut Vec::new()).ok()?;
+    for _ in 0..FEWEST_START_ROUNDS {
+        basket.round().ok()?;
+    }
+    Some(basket.timings().get(&Entry::Null)?.ns)
+}
+
 /// `progress` gets the share done and the profile so far.
 pub fn run(
     host: &Host,
@@ -67,90 +123,86 @@ pub fn run(
     mut progress: impl FnMut(f64, &Profile),
 ) -> Result<Profile> {
     let effort = if quick { QUICK } else { FULL };
-    let mut profile = Profile {
-        format: profile::FORMAT.into(),
-        version: profile::VERSION,
-        created_unix_ms: unix_ms_now(),
-        quick,
-        host: host.clone(),
-        entries: Default::default(),
-        sweep: Vec::new(),
-        doubts: Vec::new(),
-        notes: Vec::new(),
-        baseline: None,
-    };
+    let mut profile = Profile::new(host, unix_ms_now());
+    profile.quick = quick;
     let conditions = Conditions::pin(cpus)?;
-    let mut basket = Basket::new(&mut profile.notes)?;
-    let mut flusher = Flusher::new()?;
-    let both_page_sizes = |&(pattern, working_set_bytes)| {
-        [false, true].map(|huge_pages| Series {
-            pattern,
-            working_set_bytes,
-            huge_pages,
-        })
-    };
-    let [no_working_set, code] = [Pattern::Hot, Pattern::Code].map(|pattern| Series {
-        pattern,
-        working_set_bytes: 0,
-        huge_pages: false,
-    });
-    let all_series: Vec<Series> = effort
-        .working_sets
-        .iter()
-        .flat_map(both_page_sizes)
-        .chain([no_working_set])
+    let entries: Vec<Entry> = Entry::ALL
+        .into_iter()
+        .filter(|entry| *entry != Entry::Interrupt)
         .collect();
+    let mut basket = Basket::new(&entries, BATCH_TIME, &mut profile.notes)?;
+    let mut walks = PageWalks::new(host, true)?;
+    let mut kernel_path = KernelPath::new();
+    let mut flusher = Flusher::new()?;
+    let all_series = effort.all_series();
     for (done, &series) in all_series.iter().enumerate() {
         basket.time_for(effort.basket_time_per_series)?;
+        for _ in 0..COLD_ROUNDS_PER_SERIES {
+            walks.round()?;
+            kernel_path.round();
+        }
         profile.entries = basket.timings();
-        // Much rests on this one point, so it is timed again and again, and the least disturbed is kept.
-        let timed = sweep::measure(
-            code,
-            &mut Reader::new(code)?,
-            &mut flusher,
-            2 * effort.sweep_rounds,
-        )?
-        .pop();
-        let kept = profile
-            .sweep
-            .iter()
-            .position(|point| point.series == code)
-            .map(|at| profile.sweep.remove(at));
-        let total_ns = |point: &SweepPoint| {
-            point.after_nothing_ns + point.after_syscall_ns + point.after_flush_ns.unwrap_or(0.0)
-        };
-        profile.sweep.extend(
-            timed
-                .into_iter()
-                .chain(kept)
-                .min_by(|a, b| total_ns(a).total_cmp(&total_ns(b))),
-        );
+        profile.pages = walks.prices();
+        profile.kernel_path = kernel_path.timing();
         progress(done as f64 / all_series.len() as f64, &profile);
         match prepare(series) {
-            Ok(mut reader) => profile.sweep.extend(sweep::measure(
-                series,
-                &mut reader,
-                &mut flusher,
-                effort.sweep_rounds,
-            )?),
+            Ok(mut reader) => {
+                let points =
+                    sweep::measure(series, &mut reader, &mut flusher, effort.sweep_rounds)?;
+                profile.sweep.extend(points);
+            }
             Err(why) if profile.notes.contains(&why) => {}
             Err(why) => profile.notes.push(why),
         }
     }
-    if host.flushes_at_each_entry() {
-        profile.notes.push(
-            "each syscall flushes the TLB here, so refill is timed against no call, and the PCID curves are modelled"
-                .into(),
-        );
-    }
-    if profile.refill_per_page_ns().is_none() {
-        profile
-            .notes
-            .push("a flush made no difference that could be timed, so the published refill cost stays in use".into());
-    }
+    profile
+        .notes
+        .extend(notes_on(&profile).into_iter().map(String::from));
     profile.doubts = conditions.doubts(profile.noise_pct());
     progress(1.0, &profile);
     Ok(profile)
+}
+
+impl Effort {
+    fn all_series(&self) -> Vec<Series> {
+        let mut all = Vec::new();
+        for &(pattern, working_set_bytes) in self.working_sets {
+            for huge_pages in [false, true] {
+                all.push(Series {
+                    pattern,
+                    working_set_bytes,
+                    huge_pages,
+                });
+            }
+        }
+        all.push(Series {
+            pattern: Pattern::Hot,
+            working_set_bytes: 0,
+            huge_pages: false,
+        });
+        all
+    }
+}
+
+fn notes_on(profile: &Profile) -> Vec<&'static str> {
+    let mut notes = Vec::new();
+    if profile.host.flushes_at_each_entry() {
+        notes.push(
+            "each syscall flushes the TLB here, so refill is timed against no call, and the PCID \
+             curves are modelled",
+        );
+    }
+    match profile.pages {
+        None => notes.push(
+            "a flush made no difference that could be timed, so the published refill cost stays \
+             in use",
+        ),
+        Some(pages) if pages.huge_pages_are_split() => notes.push(
+            "huge pages refill as slowly as small ones, so the hypervisor backs them with small ones",
+        ),
+        Some(_) => {}
+    }
+    notes
 }
 
 fn prepare(series: Series) -> Result<Reader, String> {

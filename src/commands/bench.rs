@@ -1,11 +1,11 @@
 //! `kptitop bench`. Nothing is written until the end, so Ctrl-C leaves an older profile intact.
 
-use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 
 use anyhow::{Result, bail};
 
 use super::args::Bench;
+use super::progress::Progress;
 use super::setup::check_cpus;
 use super::streams::{note, print};
 use crate::bench;
@@ -19,10 +19,7 @@ pub fn run(args: &Bench) -> Result<()> {
     let host = host::read(&Root::live());
     check_cpus(args.cpus.as_deref(), &host)?;
     if args.progress_json {
-        let tell = |share_done: f64, so_far: &Profile| {
-            drop(serde_json::to_string(&(share_done, so_far)).map(|line| print(&(line + "\n"))))
-        };
-        return bench::run(&host, args.quick, args.cpus.as_deref(), tell).map(drop);
+        return bench::run(&host, args.quick, args.cpus.as_deref(), print_progress_json).map(drop);
     }
     let baseline = args
         .baseline
@@ -33,7 +30,13 @@ pub fn run(args: &Bench) -> Result<()> {
         profiles::Destination::default_one,
         profiles::Destination::at,
     )?;
-    let mut profile = bench::run(&host, args.quick, args.cpus.as_deref(), show_progress)?;
+    let mut progress = Progress::new("Calibrating");
+    let mut profile = bench::run(
+        &host,
+        args.quick,
+        args.cpus.as_deref(),
+        move |share_done, _| progress.show(share_done),
+    )?;
     if let Some(baseline) = baseline {
         profile.doubts.extend(
             baseline
@@ -51,10 +54,9 @@ pub fn run(args: &Bench) -> Result<()> {
         Ok(())
     };
     let printed = print(&calibration::text(&profile, plot::terminal_has_unicode()));
-    profile
-        .doubts
-        .iter()
-        .for_each(|doubt| note(&format!("this run is doubtful: {doubt}")));
+    for doubt in &profile.doubts {
+        note(&format!("this run is doubtful: {doubt}"));
+    }
     written?;
     note(&match is_saved {
         true => format!("saved the profile to {}", destination.path.display()),
@@ -73,11 +75,9 @@ fn read_baseline(path: &Path, host: &Host) -> Result<Profile> {
     Ok(baseline)
 }
 
-fn show_progress(share_done: f64, _: &Profile) {
-    let line = format!("Calibrating: {:3.0}%", 100.0 * share_done);
-    let _ = match io::stderr().is_terminal() {
-        true if share_done < 1.0 => write!(io::stderr(), "\r{line}"),
-        true => write!(io::stderr(), "\r{:1$}\r", "", line.len()),
-        false => writeln!(io::stderr(), "{line}"),
-    };
+/// A screen that has gone ends this process by other means, so a failed write is let pass.
+fn print_progress_json(share_done: f64, so_far: &Profile) {
+    if let Ok(line) = serde_json::to_string(&(share_done, so_far)) {
+        let _ = print(&(line + "\n"));
+    }
 }

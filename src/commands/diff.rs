@@ -58,5 +58,11 @@ fn summarize(path: &Path, args: &args::Diff) -> Result<Summary> {
         "{} has nothing to compare",
         path.display()
     );
+    let is_published = args.profile.as_deref() == Some(Path::new("none"));
+    let profile = profile.or_else(|| {
+        summarizer
+            .timed_profile(&header.host)
+            .filter(|_| !is_published)
+    });
     Ok(summarizer.finish(&header.host, profile.as_ref()))
 }

@@ -5,10 +5,10 @@ use anyhow::Result;
 use super::args::{self, RatesFrom, Switch, TextOrJson};
 use super::profile_choice::choose_profile;
 use super::streams::{note, print};
-use crate::analysis::report::Causes;
-use crate::cost::{CostModel, Estimate, Span, Workload};
+use crate::analysis::report::Breakdown;
+use crate::cost::{CostModel, Estimate, Memory, Workload};
 use crate::host::{self, Root};
-use crate::model::entry::{Entry, PerEntry};
+use crate::model::entry::Entry;
 use crate::model::host::Tlb;
 use crate::model::value::Quality;
 use crate::output::{json, text};
@@ -19,62 +19,63 @@ const MOST_ENTRIES_PER_S: f64 = 20e6;
 pub fn run(args: &args::Estimate) -> Result<()> {
     let host = host::read(&Root::live());
     let profile = choose_profile(args.profile.profile.as_deref(), &host)?;
-    profile.note.iter().for_each(|message| note(message));
-    let tlb = args.pcid.map_or(host.tlb(), |pcid| {
-        if pcid == Switch::On {
-            Tlb::Kept
-        } else {
-            Tlb::Flushed
-        }
-    });
-    let model = CostModel::new(&host, profile.profile.as_ref());
-    let prices = model.prices(tlb);
-
-    let mut workload = Workload {
-        tlb_entries: args.wss.map(|size| size as f64 / 4096.0),
-        ..Workload::of_syscalls(args.syscalls)
+    if let Some(message) = &profile.note {
+        note(message);
+    }
+    let tlb = match args.pcid {
+        Some(Switch::On) => Tlb::Kept,
+        Some(Switch::Off) => Tlb::Flushed,
+        None => host.tlb(),
     };
-    (
-        workload.entries[Entry::Switch],
-        workload.entries[Entry::Fault],
-    ) = (args.cswch, args.faults);
+    let model = CostModel::new(&host, profile.profile.as_ref());
+    let workload = typed_workload(args);
     if workload.entries.sum() > MOST_ENTRIES_PER_S {
         note(
             "no one CPU enters the kernel that often; divide a host's rates by its number of busy CPUs",
         );
     }
-    let (charge, seen) = match args.rates_from {
-        RatesFrom::KptiOn => (prices.already_paid(&workload), "on"),
-        RatesFrom::KptiOff => (prices.would_pay(&workload, Span::default()), "off"),
-    };
+    let charge = model.charge_at(tlb, &workload, args.rates_from == RatesFrom::KptiOn);
     let loss_pct = charge.ns * (100.0 / workload.busy_ns);
     let estimate = Estimate {
         cpu_pct: loss_pct.mid,
         loss_pct: Some(loss_pct),
-        basis: prices.basis,
+        basis: model.prices(tlb).basis,
         quality: Quality::Exact,
     };
     if args.format == TextOrJson::Json {
         return print(&json::line(&json::estimate(&estimate)));
     }
-    let by_entry_ns = PerEntry::from_fn(|entry| {
-        workload.entries[entry] * prices.entry_ns[entry].mid * charge.list_share
+    let causes =
+        Breakdown::of(charge, &workload.entries, model.prices(tlb)).causes(estimate.cpu_pct);
+    print(&text::estimate(&estimate, &describe(args, tlb), &causes))
+}
+
+fn typed_workload(args: &args::Estimate) -> Workload {
+    let mut workload = Workload::of_syscalls(args.syscalls);
+    workload.entries[Entry::Switch] = args.cswch;
+    workload.entries[Entry::Fault] = args.faults;
+    workload.working_set = args.wss.map(|size| Memory {
+        small_page_bytes: size as f64,
+        huge_page_bytes: 0.0,
     });
-    let causes = Causes::sharing(
-        estimate.cpu_pct,
-        &by_entry_ns,
-        workload.entries.sum() * charge.refill_ns,
-    );
-    let inputs = format!(
-        "{} syscalls, {} switches and {} faults a second on a busy CPU, seen with KPTI {seen};\n{} PCID, and a working set {}",
+    workload
+}
+
+fn describe(args: &args::Estimate, tlb: Tlb) -> String {
+    let seen = if args.rates_from == RatesFrom::KptiOn {
+        "on"
+    } else {
+        "off"
+    };
+    let with = if tlb == Tlb::Kept { "with" } else { "without" };
+    let size = args
+        .wss
+        .map_or("unknown size".into(), |size| bytes(size as f64));
+    format!(
+        "{} syscalls, {} switches and {} faults a second on a busy CPU, seen with KPTI {seen};\n\
+         {with} PCID, and a working set of {size}",
         count(args.syscalls),
         count(args.cswch),
         count(args.faults),
-        if tlb == Tlb::Kept { "with" } else { "without" },
-        args.wss.map_or("of unknown size".into(), |size| format!(
-            "of {}",
-            bytes(size as f64)
-        )),
-    );
-    print(&text::estimate(&estimate, &inputs, &causes))
+    )
 }

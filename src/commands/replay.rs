@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::args::Replay;
-use super::profile_choice::choose_profile;
+use super::profile_choice::named_profile;
 use super::streams::{Sink, note};
 use crate::estimate::selection::Selection;
 use crate::model::sample::Sample;
@@ -82,7 +82,7 @@ pub async fn run(args: Replay) -> Result<()> {
     let profile = match (args.profile.as_deref(), recording.header.profile.clone()) {
         (None, Some(own)) => Choice::of(own, "the recording's own"),
         (None, None) => Choice::none("the recording has none"),
-        (wanted, _) => choose_profile(wanted, &host)?,
+        (Some(path), _) => named_profile(path, &host)?,
     };
     let printing = &args.printing;
     let wants_print = printing.format.is_some()

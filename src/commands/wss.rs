@@ -14,21 +14,28 @@ pub fn run(args: &Wss) -> Result<()> {
     let set = working_set::measure(args.pid, args.time)?;
     if args.format == TextOrJson::Json {
         let mut object = json::working_set(&set);
-        (object["pid"], object["interval_s"]) = (args.pid.into(), args.time.as_secs_f64().into());
+        object["hugetlb_bytes"] = set.hugetlb_bytes.into();
+        object["pid"] = args.pid.into();
+        object["interval_s"] = args.time.as_secs_f64().into();
         return print(&json::line(&object));
     }
-    let part = |size: u64, huge_pct: Option<f64>| {
-        format!(
-            "{} resident{}",
-            bytes(size as f64),
-            huge_pct.map_or(String::new(), |pct| format!(", {pct:.0}% on huge pages"))
-        )
-    };
-    print(&format!(
+    let mut text = format!(
         "Working set  {} referenced in {}\nData         {}\nText         {}\n",
         bytes(set.referenced_bytes as f64),
         seconds(args.time.as_secs_f64()),
-        part(set.data_bytes, set.data_huge_pct()),
-        part(set.text_bytes, set.text_huge_pct()),
-    ))
+        resident(set.data_bytes, set.data_huge_pct()),
+        resident(set.text_bytes, set.text_huge_pct()),
+    );
+    if set.hugetlb_bytes > 0 {
+        let size = bytes(set.hugetlb_bytes as f64);
+        text += &format!(
+            "Hugetlb      {size}, whose use the kernel does not mark; taken as all in use\n"
+        );
+    }
+    print(&text)
+}
+
+fn resident(size: u64, huge_pct: Option<f64>) -> String {
+    let on_huge = huge_pct.map_or(String::new(), |pct| format!(", {pct:.0}% on huge pages"));
+    format!("{} resident{on_huge}", bytes(size as f64))
 }

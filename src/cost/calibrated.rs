@@ -1,147 +1,231 @@
 //! Prices from a profile: bounded from one boot, or by difference from a boot without KPTI.
 
-use super::prices::Prices;
-use super::published::{self, FASTEST_SYSCALL_NS, OTHER_MITIGATIONS_NS};
-use super::refill::{ColdCode, Refill};
-use super::{Basis, Span};
+use super::prices::{Basis, CodePrices, DataPrices, FootprintPrices, Prices};
+use super::published::{self, FASTEST_SYSCALL_NS, KEPT_OVER_FLUSHED, KEPT_SHARE_OF_REFILL};
+use super::span::Span;
 use crate::model::entry::{Entry, PerEntry};
 use crate::model::host::{KptiState, Tlb};
-use crate::model::profile::Profile;
+use crate::model::profile::{ColdTiming, Profile};
 
-/// How a program's own code may compare with the benchmark's stand-in for it.
-const CODE_UNLIKENESS: Span = Span::new(0.3, 1.0, 2.0);
+/// How real programs compare with the benchmark's pages of code and data. These two, and the growth
+/// in `pages_per_gap`, are fitted to the built-on half of docs/accuracy.md's programs on hardware.
+const USER_SLOWDOWN_OVER_TIMED: Span = Span::new(0.35, 0.6, 1.05);
+const USER_PAGE_OVER_TIMED: Span = Span::new(1.15, 2.0, 3.5);
+
+/// A page of code and a page of data where the published price of a page was measured, on an AMD
+/// EPYC guest. It stands in where a profile has none, and relates the others to the published.
+const REFERENCE_PAGE: ColdTiming = ColdTiming {
+    warm_ns: 9.6,
+    added_ns: 44.0,
+};
+/// On that guest, the sweep's overlapping reads paid this for each page.
+const REFERENCE_SWEPT_PAGE_NS: f64 = 4.5;
+/// A host whose pages cost this many times the reference's is unlike any published one.
+const UNLIKE_PUBLISHED: f64 = 3.0;
+
+/// s1bench streams through its data. A program that keeps coming back to the same pages pays far
+/// more, and clock samples can't tell the two apart, so only the top of the range allows for it.
+const HOT_DATA_SLOWDOWN: f64 = 0.3;
+
+/// The first datagram of a call is this much slower than the rest even with the TLB kept.
+const FIRST_DATAGRAM_EXCESS: Span = Span::new(0.2, 0.12, 0.05);
+/// How other paths through the kernel may compare with the one that was timed.
+const KERNEL_UNLIKENESS: Span = Span::new(0.4, 1.0, 1.6);
+/// How real calls of one kind may compare with the one that two boots timed.
+const PAIRED_UNLIKENESS: f64 = 1.25;
+/// A context switch is no entry, but with KPTI it has a second set of page tables to look after.
+const SWITCH_OVER_NULL: Span = Span::new(0.0, 0.5, 1.0);
+/// The timing at start is too brief to outlast a disturbance.
+const AT_START_DOUBT: f64 = 1.1;
 
 pub fn prices(profile: &Profile, tlb: Tlb) -> Prices {
-    let mut prices = Prices {
-        basis: Basis::Calibrated,
-        ..published::prices(tlb)
+    let page = page_timing(profile);
+    let page_factor = page.added_ns / REFERENCE_PAGE.added_ns;
+    let doubt = if profile.at_start {
+        AT_START_DOUBT
+    } else {
+        1.0
     };
-    if let (Tlb::Flushed, Some(per_page_ns)) = (tlb, profile.refill_per_page_ns()) {
-        prices.refill = refill_at(prices.refill, per_page_ns);
-    }
-    let (whole_ns, code) = (
-        whole_entry_ns(profile),
-        profile.cold_code().filter(|_| tlb == Tlb::Flushed),
-    );
-    let mut priced_ns = whole_ns;
     // A profile shows the cost of page-table switches only as the host was making them.
-    if profile.host.kpti == KptiState::On && profile.host.tlb() == tlb {
-        prices.entry_ns = match &profile.baseline {
-            Some(baseline) => {
-                let noise = (profile.noise_pct().unwrap_or(0.0)
-                    + baseline.noise_pct().unwrap_or(0.0))
-                    / 100.0;
-                prices.basis = Basis::Paired;
-                PerEntry::from_fn(|entry| {
-                    paired(entry, &whole_ns, &whole_entry_ns(baseline), noise)
-                })
-            }
-            None => {
-                let null_ns =
-                    share_of_null(profile, whole_ns[Entry::Null], prices.entry_ns[Entry::Null]);
-                let share = share_beyond_null(
-                    tlb,
-                    code.map(|(warm_ns, added_ns)| added_ns / (warm_ns + added_ns)),
-                );
-                let beyond_ns = |entry| {
-                    if entry == Entry::Switch {
-                        0.0
-                    } else {
-                        (whole_ns[entry] - whole_ns[Entry::Null]).max(0.0)
-                    }
-                };
-                PerEntry::from_fn(|entry| null_ns + share * beyond_ns(entry))
-            }
-        };
-        priced_ns =
-            PerEntry::from_fn(|entry| (whole_ns[entry] - prices.entry_ns[entry].mid).max(0.0));
+    let is_as_timed = profile.host.kpti == KptiState::On && profile.host.tlb() == tlb;
+    let baseline = profile.baseline.as_deref().filter(|_| is_as_timed);
+    let share_of_flush = match tlb {
+        Tlb::Kept => KEPT_SHARE_OF_REFILL,
+        Tlb::Flushed => Span::exactly(1.0),
+    };
+    let mut by_footprint = FootprintPrices {
+        user_slowdown: USER_SLOWDOWN_OVER_TIMED * (page.added_ns / page.warm_ns),
+        user_page_ns: (USER_PAGE_OVER_TIMED * page.added_ns).widened(doubt),
+        share_of_flush,
+        kernel_slowdown: PerEntry::from_fn(|_| one_boot_kernel_slowdown(profile, tlb)),
+        kernel_page_ns: KERNEL_UNLIKENESS * page.added_ns,
+        kernel_steady_ns: PerEntry::default(),
+        whole_ns: whole_entry_ns(profile),
+    };
+    if let Some(baseline) = baseline {
+        pair_kernel_work(&mut by_footprint, profile, baseline);
     }
-    prices.cold_code = code.map(|(warm_ns, added_ns)| ColdCode {
-        slowdown: CODE_UNLIKENESS * (added_ns / warm_ns),
-        most_ns: CODE_UNLIKENESS * added_ns,
-        priced_ns,
-    });
-    prices
+    let null_ns = null_price_ns(profile, tlb, page_factor).widened(doubt);
+    Prices {
+        entry_ns: PerEntry::from_fn(|entry| match entry {
+            Entry::Switch => null_ns * SWITCH_OVER_NULL,
+            _ => null_ns,
+        }),
+        code: CodePrices::ByFootprint(Box::new(by_footprint)),
+        data: data_prices(profile, tlb, page_factor),
+        basis: if baseline.is_some() {
+            Basis::Paired
+        } else {
+            Basis::Calibrated
+        },
+    }
 }
 
-/// An entry that was not timed is taken to cost what a null syscall does, the least that it can.
+/// An entry that was not timed is taken to cost what the nearest kind does, or else a null syscall.
 pub fn whole_entry_ns(profile: &Profile) -> PerEntry<f64> {
     PerEntry::from_fn(|entry| {
-        profile
-            .entry_ns(entry)
-            .or(profile.entry_ns(Entry::Null))
-            .unwrap_or(0.0)
+        let nearest = match entry {
+            Entry::Socket | Entry::Mmap | Entry::Fault => Entry::Open,
+            _ => Entry::Null,
+        };
+        let mut timed = [entry, nearest, Entry::Null]
+            .into_iter()
+            .filter_map(|it| profile.entry_ns(it));
+        timed.next().unwrap_or(0.0)
     })
 }
 
-/// The published refill on a host whose page walks are slower or faster: the same pages, at its price.
-fn refill_at(published: Refill, per_page_ns: f64) -> Refill {
-    let factor = per_page_ns / published.per_page_ns;
-    Refill {
-        near_ns: published.near_ns * factor,
-        far_ns: published.far_ns * factor,
-        knee_ns: published.knee_ns * factor,
-        per_page_ns,
-        ..published
+/// One page of code and one of data. A version 1 profile has only its sweep to go by, and the
+/// profile of an old recording only its null syscall.
+fn page_timing(profile: &Profile) -> ColdTiming {
+    if let Some(pages) = profile.pages
+        && let Some(code) = pages.code
+    {
+        return ColdTiming {
+            warm_ns: code.warm_ns + pages.data.warm_ns,
+            added_ns: code.added_ns + pages.data.added_ns,
+        };
+    }
+    let swept = profile
+        .swept_page_ns()
+        .map(|ns| ns / REFERENCE_SWEPT_PAGE_NS);
+    let slowness = profile.entry_ns(Entry::Null).and_then(published::misfit);
+    let factor = swept.or(slowness).unwrap_or(1.0).max(0.01);
+    ColdTiming {
+        warm_ns: REFERENCE_PAGE.warm_ns * factor,
+        added_ns: REFERENCE_PAGE.added_ns * factor,
     }
 }
 
-/// KPTI's part of a timed null syscall: what is left after the call itself and the other mitigations.
-fn share_of_null(profile: &Profile, whole_ns: f64, published_ns: Span) -> Span {
-    let is_active = |words: &str| {
-        profile
-            .host
-            .mitigations
-            .values()
-            .any(|s| s.starts_with("Mitigation") && s.contains(words))
+/// The published data refill, for the same pages at this host's price.
+fn data_prices(profile: &Profile, tlb: Tlb, page_factor: f64) -> DataPrices {
+    let mut data = published::prices(tlb).data;
+    data.most_ns = data.most_ns * page_factor;
+    data.knee_ns *= page_factor;
+    data.per_page_ns *= page_factor;
+    if tlb == Tlb::Flushed {
+        data.slowdown.high = HOT_DATA_SLOWDOWN;
+    }
+    if profile
+        .pages
+        .is_some_and(|pages| pages.huge_pages_are_split())
+    {
+        data.huge_page_share = 1.0;
+    }
+    data
+}
+
+/// What the two page-table switches add to a null syscall.
+fn null_price_ns(profile: &Profile, tlb: Tlb, page_factor: f64) -> Span {
+    if profile.host.kpti != KptiState::On {
+        // They can't be timed here. A host that is far slower at walks will be slower at these too.
+        let published_ns = published::prices(tlb).entry_ns[Entry::Null];
+        return match page_factor > UNLIKE_PUBLISHED {
+            true => (published_ns * page_factor).widened(page_factor),
+            false => published_ns,
+        };
+    }
+    let today_ns = match &profile.baseline {
+        Some(baseline) => paired_ns(profile, baseline, Entry::Null),
+        None => share_of_null_ns(profile),
     };
-    let others = OTHER_MITIGATIONS_NS
-        .iter()
-        .filter(|(words, _)| is_active(words));
-    let others_ns = others.fold(Span::default(), |sum, (_, ns)| sum + *ns);
+    match (profile.host.tlb(), tlb) {
+        (Tlb::Flushed, Tlb::Kept) => today_ns * KEPT_OVER_FLUSHED,
+        (Tlb::Kept, Tlb::Flushed) => Span::new(
+            today_ns.low / KEPT_OVER_FLUSHED.high,
+            today_ns.mid / KEPT_OVER_FLUSHED.mid,
+            today_ns.high / KEPT_OVER_FLUSHED.low,
+        ),
+        _ => today_ns,
+    }
+}
+
+/// KPTI's part of a timed null syscall: what is left after the call itself and the other
+/// mitigations, but not much less than any published host paid.
+fn share_of_null_ns(profile: &Profile) -> Span {
+    /// The call itself. On a slow host that is slow too, so it has a share as well as a time.
+    const CALL_NS: Span = Span::new(FASTEST_SYSCALL_NS, 66.0, 110.0);
+    const CALL_SHARE: Span = Span::new(0.0, 0.1, 0.3);
+    let whole_ns = profile.entry_ns(Entry::Null).unwrap_or(0.0);
+    let not_kpti_ns = CALL_NS.zip(CALL_SHARE * whole_ns, f64::max)
+        + published::other_mitigations_ns(&profile.host);
+    let left_ns = Span::new(
+        whole_ns - not_kpti_ns.high,
+        whole_ns - not_kpti_ns.mid,
+        whole_ns - not_kpti_ns.low,
+    );
+    let published_ns = published::prices(profile.host.tlb()).entry_ns[Entry::Null];
+    let least_ns = Span::new(0.8 * published_ns.low, published_ns.low, published_ns.mid);
     let most_ns = (whole_ns - FASTEST_SYSCALL_NS).max(0.0);
-    // A slow host's own call is slow too, so it is allowed a share as well as a fixed time.
-    let left = |call_ns: f64, call_share: f64, others_ns: f64| {
-        whole_ns - call_ns.max(whole_ns * call_share) - others_ns
-    };
-    Span::new(
-        left(2.0 * FASTEST_SYSCALL_NS, 0.3, others_ns.high),
-        left(1.2 * FASTEST_SYSCALL_NS, 0.1, others_ns.mid),
-        most_ns - others_ns.low,
-    )
-    .zip(
-        Span::new(0.8 * published_ns.low, published_ns.low, published_ns.mid),
-        |ns, least| ns.max(least).min(most_ns),
-    )
+    left_ns.zip(least_ns, |ns, least| ns.max(least).min(most_ns))
 }
 
-/// KPTI's part of what an entry takes beyond a null syscall. With the TLB flushed, the kernel misses
-/// on each of its own pages, so a longer path pays more; one boot can only bound how much.
-fn share_beyond_null(tlb: Tlb, share_in_user_code: Option<f64>) -> Span {
-    // Gregg's page fault takes 1,644 ns more than his null syscall without PCID, 183 ns of it from
-    // KPTI; with PCID it is 37 ns of 1,498. Kernel code is mostly on huge pages, so it suffers less
-    // than the user code that was timed here: the guess lies between the two.
-    match tlb {
-        Tlb::Kept => Span::new(0.0, 0.025, 0.1),
-        Tlb::Flushed => Span::new(0.05, (0.11 + share_in_user_code.unwrap_or(0.11)) / 2.0, 0.9),
+/// Only where each entry flushes can one boot time how much the kernel's own work slows.
+fn one_boot_kernel_slowdown(profile: &Profile, tlb: Tlb) -> Span {
+    let published = published::kernel_slowdown(tlb);
+    if tlb == Tlb::Kept || !profile.host.flushes_at_each_entry() {
+        return published;
     }
+    if let Some(path) = profile.kernel_path {
+        let timed = FIRST_DATAGRAM_EXCESS.map(|excess| path.added_ns / path.warm_ns - excess);
+        return (timed * KERNEL_UNLIKENESS).zip(published, f64::max);
+    }
+    // Kernel code is mostly on huge pages, so it suffers no more than user code does.
+    let page = page_timing(profile);
+    let user = profile.varied_code().unwrap_or(page);
+    let most = (user.added_ns / user.warm_ns).max(published.high);
+    Span::new(published.low, (published.mid * most).sqrt(), most)
 }
 
-fn paired(entry: Entry, with_ns: &PerEntry<f64>, without_ns: &PerEntry<f64>, noise: f64) -> Span {
-    /// Real calls of one kind differ from the one that was timed.
-    const UNLIKENESS: f64 = 0.25;
-    let added = |entry: Entry| with_ns[entry] - without_ns[entry];
-    // No entry can escape the two page-table switches of a null syscall; a context switch is no entry.
-    let least_ns = if entry == Entry::Switch {
-        0.0
-    } else {
-        added(Entry::Null).max(0.0)
-    };
-    let mid = added(entry).max(least_ns);
-    let doubt_ns = mid * UNLIKENESS + with_ns[entry] * noise;
-    Span::new(
-        (mid - doubt_ns).max(least_ns * (1.0 - UNLIKENESS)),
-        mid,
-        mid + doubt_ns,
-    )
+/// The difference between the two boots' timings of an entry.
+fn paired_ns(profile: &Profile, baseline: &Profile, entry: Entry) -> Span {
+    let with_ns = whole_entry_ns(profile)[entry];
+    let without_ns = whole_entry_ns(baseline)[entry];
+    let noise_ns = (with_ns * profile.noise_pct().unwrap_or(0.0)
+        + without_ns * baseline.noise_pct().unwrap_or(0.0))
+        / 100.0;
+    let added_ns = with_ns - without_ns;
+    Span::new(added_ns - noise_ns, added_ns, added_ns + noise_ns)
+        .map(|ns| ns.max(0.0))
+        .widened(PAIRED_UNLIKENESS)
+}
+
+/// What each kind of entry gained beyond the null syscall's gain is the slowing of its own work.
+fn pair_kernel_work(prices: &mut FootprintPrices, profile: &Profile, baseline: &Profile) {
+    let without_ns = whole_entry_ns(baseline);
+    let null_added_ns = paired_ns(profile, baseline, Entry::Null);
+    for entry in Entry::ALL {
+        let is_timed = profile
+            .entry_ns(entry)
+            .and(baseline.entry_ns(entry))
+            .is_some();
+        let warm_ns = without_ns[entry] - without_ns[Entry::Null];
+        if !is_timed || entry == Entry::Switch || warm_ns < 1.0 {
+            continue;
+        }
+        let beyond_ns =
+            paired_ns(profile, baseline, entry).zip(null_added_ns, |all, null| all - null);
+        prices.kernel_slowdown[entry] = beyond_ns.map(|ns| ns.max(0.0) / warm_ns).ordered();
+        prices.kernel_steady_ns[entry] = warm_ns;
+    }
 }

@@ -1,9 +1,17 @@
 //! Loss against entry rate: the lines of the Curve view and of `bench`'s plot.
 
-use super::{CostModel, Span, Workload, published};
+use super::model::CostModel;
+use super::prices::Basis;
+use super::published::FASTEST_SYSCALL_NS;
+use super::workload::Workload;
 use crate::model::entry::Entry;
 use crate::model::host::{Host, KptiState, Tlb};
 use crate::model::profile::{Pattern, Profile, Series, SweepPoint};
+
+pub const RATE_RANGE_PER_S: (f64, f64) = (1e3, 1e7);
+const POINTS_PER_DECADE: i32 = 8;
+/// A point whose noise is more than this share of its cost is shown as the range that it may lie in.
+const NOISY_SHARE: f64 = 0.5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
@@ -12,7 +20,8 @@ pub enum Origin {
     /// The TLB was flushed on purpose and the refill timed; the page-table switch is modelled.
     Emulated,
     Modelled,
-    Published,
+    /// The estimate that the tables show, at other rates.
+    Estimated(Basis),
 }
 
 impl Origin {
@@ -21,64 +30,103 @@ impl Origin {
             Self::Measured => "measured",
             Self::Emulated => "emulated",
             Self::Modelled => "modelled",
-            Self::Published => "published",
+            Self::Estimated(basis) => basis.name(),
         }
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CurvePoint {
+    /// Entries per busy second, as the host would show them now.
+    pub per_s: f64,
+    pub loss_pct: f64,
+    /// The least and the most that it may be, where noise leaves it in doubt.
+    pub noisy_pct: Option<(f64, f64)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Curve {
     pub tlb: Tlb,
-    /// `None` for the published curves.
-    pub series: Option<Series>,
+    /// `None` where the page size is the program's own affair.
+    pub huge_pages: Option<bool>,
     pub origin: Origin,
-    /// Entries per busy second, as the host would show them now, and percent lost.
-    pub points: Vec<(f64, f64)>,
+    pub points: Vec<CurvePoint>,
 }
 
 impl Curve {
     pub fn label(&self) -> String {
-        let tlb = if self.tlb == Tlb::Kept {
-            "PCID"
-        } else {
-            "no PCID"
+        let tlb = match self.tlb {
+            Tlb::Kept => "PCID",
+            Tlb::Flushed => "no PCID",
         };
-        let pages = self.series.map_or("", |series| {
-            if series.huge_pages {
-                ", huge pages"
-            } else {
-                ", small pages"
-            }
-        });
+        let pages = match self.huge_pages {
+            Some(true) => ", huge pages",
+            Some(false) => ", small pages",
+            None => "",
+        };
         format!("{tlb}{pages} ({})", self.origin.name())
     }
 }
 
-pub const RATE_RANGE_PER_S: (f64, f64) = (1e3, 1e7);
+pub fn loss_pct(model: &CostModel, workload: &Workload, tlb: Tlb) -> f64 {
+    100.0 * model.charges(workload).what_if(tlb).ns.mid / workload.busy_ns
+}
 
-/// The published curves, for an unknown working set.
+/// The model's curve for a workload that makes `own_per_s` entries a busy second.
+pub fn estimated(model: &CostModel, workload: &Workload, own_per_s: f64, tlb: Tlb) -> Curve {
+    let decades = (RATE_RANGE_PER_S.1 / RATE_RANGE_PER_S.0).log10() as i32;
+    let mut rates_per_s: Vec<f64> = (0..=decades * POINTS_PER_DECADE)
+        .map(|step| RATE_RANGE_PER_S.0 * 10f64.powf(f64::from(step) / f64::from(POINTS_PER_DECADE)))
+        .collect();
+    rates_per_s.push(own_per_s);
+    rates_per_s.sort_by(f64::total_cmp);
+    // No rate can pass that of bare calls on this host.
+    let fastest_per_s = (1e9 / model.null_syscall_ns.unwrap_or(FASTEST_SYSCALL_NS)).max(own_per_s);
+    let mut points = Vec::new();
+    for per_s in rates_per_s
+        .into_iter()
+        .filter(|per_s| *per_s <= fastest_per_s)
+    {
+        points.push(CurvePoint {
+            per_s,
+            loss_pct: loss_pct(model, &workload.at_pace(per_s / own_per_s), tlb),
+            noisy_pct: None,
+        });
+    }
+    Curve {
+        tlb,
+        huge_pages: None,
+        origin: Origin::Estimated(model.prices(tlb).basis),
+        points,
+    }
+}
+
+/// The curve of a row. A host is many programs, and walk cycles can move its estimate, so no one
+/// workload gives the row's own loss exactly. The cost of each entry is scaled until it does.
+pub fn through(model: &CostModel, workload: &Workload, tlb: Tlb, point: (f64, f64)) -> Curve {
+    let (own_per_s, own_loss_pct) = point;
+    let mut curve = estimated(model, workload, own_per_s, tlb);
+    let factor = odds(own_loss_pct) / odds(loss_pct(model, workload, tlb)).max(1e-12);
+    for point in &mut curve.points {
+        let scaled = odds(point.loss_pct) * factor;
+        point.loss_pct = 100.0 * scaled / (1.0 + scaled);
+    }
+    curve
+}
+
+/// The time added, over the time that it is added to.
+fn odds(loss_pct: f64) -> f64 {
+    loss_pct / (100.0 - loss_pct)
+}
+
+/// The curves of a program that nothing is known of.
+pub fn typical(model: &CostModel) -> [Curve; 2] {
+    let per_s = RATE_RANGE_PER_S.0;
+    [Tlb::Flushed, Tlb::Kept].map(|tlb| estimated(model, &Workload::of_syscalls(per_s), per_s, tlb))
+}
+
 pub fn published(host: &Host) -> [Curve; 2] {
-    [Tlb::Flushed, Tlb::Kept].map(|tlb| {
-        let prices = published::prices(tlb);
-        let point = |step: i32| {
-            let workload =
-                Workload::of_syscalls(RATE_RANGE_PER_S.0 * 10f64.powf(f64::from(step) / 8.0));
-            let charge = match host.kpti {
-                KptiState::On => prices.already_paid(&workload),
-                _ => prices.would_pay(&workload, Span::default()),
-            };
-            (
-                workload.entries.sum(),
-                100.0 * charge.ns.mid / workload.busy_ns,
-            )
-        };
-        Curve {
-            tlb,
-            series: None,
-            origin: Origin::Published,
-            points: (0..=32).map(point).collect(),
-        }
-    })
+    typical(&CostModel::new(host, None))
 }
 
 /// The working sets that a profile swept, with the one that shows refill best first.
@@ -94,66 +142,78 @@ pub fn working_sets(profile: &Profile) -> Vec<(Pattern, u64)> {
     sets
 }
 
-/// The curves of one working set: with and without PCID, on small and on huge pages.
-pub fn calibrated(profile: &Profile, (pattern, working_set_bytes): (Pattern, u64)) -> Vec<Curve> {
-    let host = &profile.host;
-    let model = CostModel::new(host, Some(profile));
-    let switch_ns = |tlb| model.prices(tlb).entry_ns[Entry::Null].mid;
-    let paid_ns = if host.kpti == KptiState::On {
-        switch_ns(host.tlb())
-    } else {
-        0.0
-    };
-    let call_ns =
-        (profile.entry_ns(Entry::Null).unwrap_or(0.0) - paid_ns).max(published::FASTEST_SYSCALL_NS);
+/// With and without PCID, on small and on huge pages.
+pub const COMBINATIONS: [(Tlb, bool); 4] = [
+    (Tlb::Flushed, false),
+    (Tlb::Flushed, true),
+    (Tlb::Kept, false),
+    (Tlb::Kept, true),
+];
+
+pub fn origin_on(host: &Host, tlb: Tlb) -> Origin {
+    match tlb {
+        _ if host.kpti == KptiState::On && host.tlb() == tlb => Origin::Measured,
+        Tlb::Flushed => Origin::Emulated,
+        Tlb::Kept => Origin::Modelled,
+    }
+}
+
+/// The curves that the benchmark timed for one working set.
+pub fn swept(profile: &Profile, (pattern, working_set_bytes): (Pattern, u64)) -> Vec<Curve> {
+    let model = CostModel::new(&profile.host, Some(profile));
     let mut curves = Vec::new();
-    for (tlb, huge_pages) in [
-        (Tlb::Flushed, false),
-        (Tlb::Flushed, true),
-        (Tlb::Kept, false),
-        (Tlb::Kept, true),
-    ] {
-        let origin = match (host.kpti == KptiState::On && host.tlb() == tlb, tlb) {
-            (true, _) => Origin::Measured,
-            (false, Tlb::Flushed) => Origin::Emulated,
-            (false, Tlb::Kept) => Origin::Modelled,
-        };
-        let point = |point: &SweepPoint| {
-            let refill_ns = match (tlb, origin) {
-                (Tlb::Flushed, _) => point.refill_ns(host)?,
-                (Tlb::Kept, Origin::Measured) => {
-                    (point.after_syscall_ns - point.after_nothing_ns).max(0.0)
-                }
-                (Tlb::Kept, _) => 0.0,
-            };
-            let (cost_ns, work_ns) = (switch_ns(tlb) + refill_ns, call_ns + point.after_nothing_ns);
-            let period_ns = if host.kpti == KptiState::On {
-                work_ns + cost_ns
-            } else {
-                work_ns
-            };
-            Some((1e9 / period_ns, 100.0 * cost_ns / (work_ns + cost_ns)))
-        };
+    for (tlb, huge_pages) in COMBINATIONS {
         let series = Series {
             pattern,
             working_set_bytes,
             huge_pages,
         };
-        let mut points: Vec<_> = profile
-            .sweep
-            .iter()
-            .filter(|p| p.series == series)
-            .filter_map(point)
+        let timed = profile.sweep.iter().filter(|point| point.series == series);
+        let mut points: Vec<CurvePoint> = timed
+            .filter_map(|point| swept_point(&profile.host, &model, point, tlb))
             .collect();
-        points.sort_by(|a, b| a.0.total_cmp(&b.0));
+        points.sort_by(|a, b| a.per_s.total_cmp(&b.per_s));
         if !points.is_empty() {
             curves.push(Curve {
                 tlb,
-                series: Some(series),
-                origin,
+                huge_pages: Some(huge_pages),
+                origin: origin_on(&profile.host, tlb),
                 points,
             });
         }
     }
     curves
+}
+
+fn swept_point(host: &Host, model: &CostModel, point: &SweepPoint, tlb: Tlb) -> Option<CurvePoint> {
+    let is_on = host.kpti == KptiState::On;
+    let switch_ns = model.prices(tlb).entry_ns[Entry::Null].mid;
+    let paid_ns = if is_on {
+        model.prices(host.tlb()).entry_ns[Entry::Null].mid
+    } else {
+        0.0
+    };
+    let call_ns = (model.null_syscall_ns.unwrap_or(0.0) - paid_ns).max(FASTEST_SYSCALL_NS);
+    let work_ns = call_ns + point.after_nothing_ns;
+    let timed_noise_ns = point.after_nothing_ns * point.noise_pct / 100.0;
+    let (refill_ns, noise_ns) = match (tlb, origin_on(host, tlb)) {
+        (Tlb::Flushed, _) => (point.refill_ns(host)?, timed_noise_ns),
+        (Tlb::Kept, Origin::Measured) => (
+            (point.after_syscall_ns - point.after_nothing_ns).max(0.0),
+            timed_noise_ns,
+        ),
+        (Tlb::Kept, _) => (0.0, 0.0),
+    };
+    let cost_ns = switch_ns + refill_ns;
+    let [least_pct, loss_pct, most_pct] = [
+        (cost_ns - noise_ns).max(switch_ns),
+        cost_ns,
+        cost_ns + noise_ns,
+    ]
+    .map(|ns| 100.0 * ns / (work_ns + ns));
+    Some(CurvePoint {
+        per_s: 1e9 / if is_on { work_ns + cost_ns } else { work_ns },
+        loss_pct,
+        noisy_pct: (noise_ns > NOISY_SHARE * cost_ns).then_some((least_pct, most_pct)),
+    })
 }

@@ -1,163 +1,224 @@
-//! A price list for one TLB behaviour, and the arithmetic that charges a workload by it.
+//! A price list for one TLB behaviour, and the terms that it sets for a workload.
 
-use super::published::FASTEST_SYSCALL_NS;
-use super::refill::{ColdCode, Refill};
-use super::{Basis, Span};
+use super::refill::{ColdCode, ColdData};
+use super::span::{Bound, Span};
+use super::workload::{Code, Workload};
 use crate::model::entry::{Entry, PerEntry};
 
-/// A range wider than this would tell nobody anything, so it is cut to this.
-const WIDEST_RANGE: f64 = 4.5;
-/// Sampling error widens it, but past this only where that error alone needs the room.
-const WIDEST_SAMPLED_RANGE: f64 = 4.95;
-/// No loss reaches 100%, however wrong the rates that were typed in.
-const MOST_LOSS: f64 = 0.97;
+const SMALL_PAGE_BYTES: f64 = 4096.0;
+/// How the refill of a working set may compare with its pages at the price of one.
+const WORKING_SET_DOUBT: Span = Span::new(0.5, 1.0, 2.0);
 
-/// What ran in some stretch of busy time.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Workload {
-    pub entries: PerEntry<f64>,
-    pub busy_ns: f64,
-    /// The TLB entries that its working set takes, where that is known.
-    pub tlb_entries: Option<f64>,
-    /// The standard error of sampled counts, as a share of them.
-    pub count_error: f64,
+/// The pages of code that programs use, for one whose own are not known. These are the least, the
+/// median and the most among the programs that the model was built on.
+const TYPICAL_USER_PAGES: Span = Span::new(3.0, 35.0, 95.0);
+const TYPICAL_KERNEL_PAGES: Span = Span::new(10.0, 60.0, 160.0);
+/// Such a program's time in the kernel, over that of the benchmark's entries of the same kinds.
+const TYPICAL_DEPTH: f64 = 1.5;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Basis {
+    Published,
+    Calibrated,
+    Paired,
 }
 
-impl Workload {
-    /// One busy second with so many syscalls in it.
-    pub fn of_syscalls(per_s: f64) -> Self {
-        let mut workload = Self {
-            busy_ns: 1e9,
-            ..Self::default()
-        };
-        workload.entries[Entry::Null] = per_s;
-        workload
+impl Basis {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Published => "published",
+            Self::Calibrated => "calibrated",
+            Self::Paired => "paired",
+        }
     }
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Charge {
-    /// The part of the workload's busy time that goes to KPTI.
-    pub ns: Span,
-    /// The best guess splits so: an entry pays `list_share` of its list price, and `refill_ns`.
-    pub list_share: f64,
-    pub refill_ns: f64,
 }
 
 #[derive(Clone, Debug)]
 pub struct Prices {
+    /// What each kind of entry pays before any refill: mostly the two page-table switches.
     pub entry_ns: PerEntry<Span>,
-    pub refill: Refill,
-    /// Known only from a calibration.
-    pub cold_code: Option<ColdCode>,
+    pub code: CodePrices,
+    pub data: DataPrices,
     pub basis: Basis,
 }
 
-/// A workload's average entry.
-struct Average<'a> {
-    prices: &'a Prices,
-    workload: &'a Workload,
-    entries: f64,
-    list_ns: Span,
+#[derive(Clone, Debug)]
+pub enum CodePrices {
+    /// The same for every program: a share of the gap, up to a few pages' worth.
+    Flat {
+        slowdown: Span,
+        most_ns: Span,
+    },
+    ByFootprint(Box<FootprintPrices>),
+}
+
+#[derive(Clone, Debug)]
+pub struct FootprintPrices {
+    pub user_slowdown: Span,
+    /// For each page of code in use, with the data that it touches.
+    pub user_page_ns: Span,
+    /// The share of a refill that was timed after a full flush that is paid at these prices.
+    pub share_of_flush: Span,
+    pub kernel_slowdown: PerEntry<Span>,
+    pub kernel_page_ns: Span,
+    /// The warm time of each kind of entry for which its slowdown was measured, by two boots.
+    pub kernel_steady_ns: PerEntry<f64>,
+    /// What each kind of entry takes in all, on the host as it runs now.
+    pub whole_ns: PerEntry<f64>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct DataPrices {
+    pub slowdown: Span,
+    pub knee_ns: f64,
+    pub most_ns: Span,
+    pub per_page_ns: f64,
+    /// The TLB entries that huge pages take, as a share of what small ones would.
+    pub huge_page_share: f64,
+}
+
+/// One bound of the prices, for one workload's average trip into the kernel.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Terms {
+    pub entry_ns: f64,
+    pub kernel: ColdCode,
+    user: ColdCode,
+    data: ColdData,
+    most_user_ns: f64,
+}
+
+impl Terms {
+    pub fn user_refill_ns(&self, warm_ns: f64) -> f64 {
+        (self.user.added_ns(warm_ns) + self.data.added_ns(warm_ns)).min(self.most_user_ns)
+    }
 }
 
 impl Prices {
-    /// KPTI's part of a workload that was measured with KPTI on: `c * r1`.
-    pub fn already_paid(&self, workload: &Workload) -> Charge {
-        let Some(average) = self.average(workload) else {
-            return Charge::default();
-        };
-        let period_ns = workload.busy_ns / average.entries;
-        let refill_after = average.refill_by_gap();
-        // The gap without KPTI and the refill that it brings must together fill what is left of the period.
-        let left_ns = (period_ns - average.list_ns.mid).max(0.0);
-        let (mut short_ns, mut long_ns) = (
-            (left_ns - refill_after(Span::exactly(left_ns)).mid).max(0.0),
-            left_ns,
-        );
-        while long_ns - short_ns > 1e-3 * long_ns.max(1.0) {
-            let gap_ns = (short_ns + long_ns) / 2.0;
-            *if gap_ns + refill_after(Span::exactly(gap_ns)).mid > left_ns {
-                &mut long_ns
-            } else {
-                &mut short_ns
-            } = gap_ns;
+    /// The published figures count a context switch as an entry of its own, as their sources did.
+    pub fn trips(&self, workload: &Workload) -> f64 {
+        match self.code {
+            CodePrices::Flat { .. } => workload.entries.sum(),
+            CodePrices::ByFootprint(_) => workload.crossings(),
         }
-        let refill_ns = refill_after(Span::exactly(long_ns));
-        let loss = (average.list_ns + refill_ns)
-            .map(|cost| (cost / period_ns).min(cost / (cost + FASTEST_SYSCALL_NS)));
-        average.charge(loss, refill_ns.mid)
     }
 
-    /// What a workload would lose at these prices, once `paid_ns` is taken out: `c*r0 / (1 + c*r0)`.
-    pub fn would_pay(&self, workload: &Workload, paid_ns: Span) -> Charge {
-        let Some(average) = self.average(workload) else {
-            return Charge::default();
+    /// What KPTI adds to the benchmark's entry of this kind, the kernel's refill included.
+    pub fn benchmark_entry_ns(&self, entry: Entry) -> Span {
+        let CodePrices::ByFootprint(prices) = &self.code else {
+            return self.entry_ns[entry];
         };
-        let gap_ns = paid_ns
-            .map(|paid| ((workload.busy_ns - paid) / average.entries).max(FASTEST_SYSCALL_NS));
-        let refill_ns = average.refill_by_gap()(gap_ns);
-        average.charge(
-            (average.list_ns + refill_ns).zip(gap_ns, |cost, gap| cost / (cost + gap)),
-            refill_ns.mid,
-        )
+        let share = prices.kernel_slowdown[entry].map(|slowdown| slowdown / (1.0 + slowdown));
+        self.entry_ns[entry] + share * prices.beyond_null_ns(entry)
     }
 
-    fn average<'a>(&'a self, workload: &'a Workload) -> Option<Average<'a>> {
-        let entries = workload.entries.sum();
-        let total_ns = workload
-            .entries
-            .iter()
-            .fold(Span::default(), |sum, (entry, n)| {
-                sum + self.entry_ns[entry] * n
-            });
-        let list_ns = total_ns.map(|ns| (ns / entries).max(0.0));
-        (entries > 0.0 && workload.busy_ns > 0.0).then_some(Average {
-            prices: self,
-            workload,
-            entries,
-            list_ns,
-        })
+    pub fn terms(&self, workload: &Workload, bound: Bound) -> Terms {
+        let trips = self.trips(workload);
+        let mut terms = Terms {
+            entry_ns: weighted_sum(workload, |entry| self.entry_ns[entry][bound].max(0.0)) / trips,
+            data: ColdData {
+                slowdown: self.data.slowdown[bound],
+                knee_ns: self.data.knee_ns,
+                most_ns: self.data.most_ns[bound].min(self.data.of_all_memory_ns(workload)[bound]),
+            },
+            most_user_ns: self.data.of_working_set_ns(workload)[bound],
+            ..Terms::default()
+        };
+        match &self.code {
+            CodePrices::Flat { slowdown, most_ns } => {
+                terms.user = ColdCode {
+                    slowdown: slowdown[bound],
+                    steady_ns: most_ns[bound] / slowdown[bound],
+                    most_ns: 0.0,
+                };
+            }
+            CodePrices::ByFootprint(prices) => prices.set_terms(&mut terms, workload, bound),
+        }
+        terms
     }
 }
 
-impl Average<'_> {
-    /// Refill per entry, given the time between entries without KPTI.
-    fn refill_by_gap(&self) -> impl Fn(Span) -> Span {
-        let cold_code = self
-            .prices
-            .cold_code
-            .as_ref()
-            .map(|cold| cold.by_gap(&self.workload.entries));
-        move |gap_ns| {
-            let gap_ns = gap_ns.map(|gap| gap.max(FASTEST_SYSCALL_NS));
-            let code_ns = cold_code
-                .as_ref()
-                .map_or(Span::default(), |after| after(gap_ns));
-            self.prices
-                .refill
-                .after(gap_ns, code_ns, self.workload.tlb_entries)
+impl DataPrices {
+    fn of_working_set_ns(&self, workload: &Workload) -> Span {
+        let bytes = workload.working_set.map_or(f64::INFINITY, |set| {
+            set.small_page_bytes + set.huge_page_bytes * self.huge_page_share
+        });
+        WORKING_SET_DOUBT * (bytes / SMALL_PAGE_BYTES * self.per_page_ns)
+    }
+
+    fn of_all_memory_ns(&self, workload: &Workload) -> Span {
+        let pages = workload.resident_bytes.unwrap_or(f64::INFINITY) / SMALL_PAGE_BYTES;
+        self.of_working_set_ns(workload)
+            .zip(WORKING_SET_DOUBT * (pages * self.per_page_ns), f64::min)
+    }
+}
+
+impl FootprintPrices {
+    /// A context switch is timed without the entry that it happens in.
+    pub fn beyond_null_ns(&self, entry: Entry) -> f64 {
+        match entry {
+            Entry::Switch => self.whole_ns[entry],
+            _ => (self.whole_ns[entry] - self.whole_ns[Entry::Null]).max(0.0),
         }
     }
 
-    fn charge(&self, loss: Span, refill_ns: f64) -> Charge {
-        let mut loss = loss.ordered();
-        loss.low = loss.low.max(loss.mid / WIDEST_RANGE);
-        loss.high = loss.high.min(loss.low * WIDEST_RANGE);
-        let spread = 1.0 + self.workload.count_error;
-        let widen = spread.min((WIDEST_SAMPLED_RANGE * loss.low / loss.high).sqrt());
-        let (low, high) = (
-            (loss.low / widen).min(loss.mid / spread),
-            (loss.high * widen).max(loss.mid * spread),
-        );
-        let ns =
-            Span::new(low, loss.mid, high).map(|loss| loss.min(MOST_LOSS)) * self.workload.busy_ns;
-        let list_share =
-            ns.mid / (self.entries * (self.list_ns.mid + refill_ns)).max(f64::MIN_POSITIVE);
-        Charge {
-            ns,
-            list_share,
-            refill_ns: refill_ns * list_share,
-        }
+    /// The program's own code, or else a typical program's.
+    pub fn code_of(&self, workload: &Workload) -> Code {
+        workload.code.unwrap_or_else(|| {
+            let beyond_ns = weighted_sum(workload, |entry| self.beyond_null_ns(entry));
+            let null_ns = workload.crossings() * self.whole_ns[Entry::Null];
+            Code {
+                kernel_share: ((null_ns + TYPICAL_DEPTH * beyond_ns) / workload.busy_ns).min(1.0),
+                user_pages: TYPICAL_USER_PAGES,
+                kernel_pages: TYPICAL_KERNEL_PAGES,
+            }
+        })
     }
+
+    fn set_terms(&self, terms: &mut Terms, workload: &Workload, bound: Bound) {
+        if let Some(timed) = workload.timed {
+            terms.user = ColdCode {
+                slowdown: self.share_of_flush[bound] * timed.added_ns[bound] / timed.warm_ns,
+                steady_ns: timed.warm_ns,
+                most_ns: 0.0,
+            };
+            terms.data = ColdData::default();
+            terms.most_user_ns = f64::INFINITY;
+            return;
+        }
+        let code = self.code_of(workload);
+        terms.user = ColdCode {
+            slowdown: self.share_of_flush[bound] * self.user_slowdown[bound],
+            steady_ns: 0.0,
+            most_ns: self.share_of_flush[bound]
+                * self.user_page_ns[bound]
+                * pages_per_gap(code.user_pages[bound]),
+        };
+        // A page that never leaves the TLB is not marked as referenced, so the samples know better.
+        if workload.code.is_some() {
+            terms.most_user_ns = f64::INFINITY;
+        }
+        // Each kind's slowdown counts by its time in the kernel. One more nanosecond each keeps a
+        // mix of null calls from having no weight at all.
+        let weight = |entry| self.beyond_null_ns(entry) + 1.0;
+        let slowed = weighted_sum(workload, |entry| {
+            weight(entry) * self.kernel_slowdown[entry][bound]
+        });
+        let steady_ns = weighted_sum(workload, |entry| self.kernel_steady_ns[entry]);
+        terms.kernel = ColdCode {
+            slowdown: slowed / weighted_sum(workload, weight),
+            steady_ns: steady_ns / workload.crossings(),
+            most_ns: self.kernel_page_ns[bound] * code.kernel_pages[bound],
+        };
+    }
+}
+
+/// The more code a program has, the smaller the part of it that runs between any two entries.
+fn pages_per_gap(pages_in_use: f64) -> f64 {
+    const GROWTH: f64 = 0.7;
+    pages_in_use.powf(GROWTH)
+}
+
+fn weighted_sum(workload: &Workload, each: impl Fn(Entry) -> f64) -> f64 {
+    let made = workload.entries.iter().filter(|(_, count)| *count > 0.0);
+    made.map(|(entry, count)| count * each(entry)).sum()
 }

@@ -1,10 +1,9 @@
-//! The model's constants, each beside its source. docs/model.md has the references in full.
+//! The published figures, each beside its source. docs/model.md has the references in full.
 
-use super::prices::Prices;
-use super::refill::Refill;
-use super::{Basis, Span};
+use super::prices::{Basis, CodePrices, DataPrices, Prices};
+use super::span::Span;
 use crate::model::entry::{Entry, PerEntry};
-use crate::model::host::Tlb;
+use crate::model::host::{Host, Tlb};
 
 /// A syscall without KPTI: 58 ns (Gruss, lmbench write) and 63 ns (Gregg, s1bench).
 pub const FASTEST_SYSCALL_NS: f64 = 55.0;
@@ -18,38 +17,114 @@ const FLUSHED_SYSCALL_NS: Span = Span::new(185.0, 300.0, 480.0);
 const KEPT_FAULT_NS: Span = Span::new(125.0, 165.0, 300.0);
 const FLUSHED_FAULT_NS: Span = Span::new(240.0, 440.0, 700.0);
 
-/// Fitted to s1bench, where the cost with PCID climbs from 150 ns to 1,000 ns at 3,000 calls a second.
+/// No published host takes this long over a null syscall, with KPTI and every other mitigation on.
+const SLOWEST_SYSCALL_NS: f64 = 2_500.0;
+/// With KPTI on, their null syscalls take 190-450 ns.
+const TYPICAL_SYSCALL_NS: f64 = 400.0;
+
+/// A huge page holds 512 small ones.
+const HUGE_PAGE_SHARE: f64 = 1.0 / 512.0;
+
+/// The few pages that are touched at once take at most this share of a short gap.
+const CODE_SLOWDOWN: Span = Span::new(0.03, 0.3, 0.9);
 /// The top allows for Opsian's Java server, at up to 343 ns.
-const KEPT_REFILL: Refill = Refill {
-    near_ns: Span::new(0.0, 25.0, 300.0),
-    far_share: Span::new(0.0015, 0.0035, 0.009),
-    far_ns: Span::new(400.0, 1000.0, 3000.0),
-    per_page_ns: 1.5,
+const KEPT_CODE_NS: Span = Span::new(0.0, 25.0, 300.0);
+/// The top allows for real programs, whose code s1bench lacks: Gregg's application paid 1,055 ns,
+/// and Opsian's server 530-1,406 ns.
+const FLUSHED_CODE_NS: Span = Span::new(60.0, 130.0, 1100.0);
+
+/// Fitted to s1bench, where the cost with PCID climbs from 150 ns to 1,000 ns at 3,000 calls a
+/// second. With a longer knee, a loss could fall as the rate rises.
+const KEPT_DATA: DataPrices = DataPrices {
+    slowdown: Span::new(0.0015, 0.0035, 0.009),
     knee_ns: 25_000.0,
+    most_ns: Span::new(400.0, 1000.0, 3000.0),
+    per_page_ns: 1.5,
+    huge_page_share: HUGE_PAGE_SHARE,
 };
-/// Fitted to s1bench, where it climbs from 385 ns to 4,700 ns. A page took about 10 ns to refill on an
-/// AMD EPYC guest. The top allows for hot working sets, which s1bench lacks: Gregg's application
-/// paid 1,055 ns, and Opsian's server 530-1,406 ns.
-const FLUSHED_REFILL: Refill = Refill {
-    near_ns: Span::new(60.0, 130.0, 800.0),
-    far_share: Span::new(0.0038, 0.013, 0.028),
-    far_ns: Span::new(1500.0, 4300.0, 9000.0),
-    per_page_ns: 10.0,
+/// Fitted to s1bench, where it climbs from 385 ns to 4,700 ns.
+const FLUSHED_DATA: DataPrices = DataPrices {
+    slowdown: Span::new(0.0038, 0.013, 0.028),
     knee_ns: 15_000.0,
+    most_ns: Span::new(1500.0, 4300.0, 9000.0),
+    per_page_ns: 10.0,
+    huge_page_share: HUGE_PAGE_SHARE,
 };
 
-/// Other mitigations that lengthen every entry, by the words that the kernel reports them with.
-/// Clearing CPU buffers takes 458-610 cycles (Behrens). Legacy IBRS writes an MSR on the way in and
-/// out; no source times that alone, so it is taken to cost the same.
-pub const OTHER_MITIGATIONS_NS: [(&str, Span); 2] = [
-    ("Clear CPU buffers", Span::new(130.0, 220.0, 300.0)),
-    ("Mitigation: IBRS", Span::new(130.0, 220.0, 600.0)),
-];
+/// The switches with PCID over those without: 149 to 385 ns (Gregg), 141 to 262 and 130 to 208 (Hansen).
+pub const KEPT_OVER_FLUSHED: Span = Span::new(0.39, 0.5, 0.63);
+/// The same for a program's refill: none for a short loop, and up to a fifth for Opsian's server.
+pub const KEPT_SHARE_OF_REFILL: Span = Span::new(0.0, 0.04, 0.2);
+
+/// How much the kernel's own work slows. Gregg's page fault takes 1,461 ns more than his null
+/// syscall, and KPTI adds 37 ns to that with PCID, and 183 ns without.
+pub fn kernel_slowdown(tlb: Tlb) -> Span {
+    match tlb {
+        Tlb::Kept => Span::new(0.0, 0.025, 0.1),
+        Tlb::Flushed => Span::new(0.03, 0.125, 0.35),
+    }
+}
+
+/// What the other mitigations add to a null syscall, by the kernel's status lines.
+pub fn other_mitigations_ns(host: &Host) -> Span {
+    let mut total = buffer_clearing_ns(host);
+    // Legacy IBRS took 214 ns in a Cascade Lake guest, and over 2,000 cycles on early microcode.
+    if status_of(host, "spectre_v2").starts_with("Mitigation: IBRS") {
+        total += Span::new(130.0, 214.0, 750.0);
+    }
+    // The kernel test robot measured 52-54 ns.
+    if status_of(host, "spectre_v2").contains("BHI: SW loop") {
+        total += Span::new(30.0, 53.0, 90.0);
+    }
+    // 927 ns in that guest; the barrier alone takes from 340 to 7,400 cycles (Behrens).
+    let has_barrier = ["retbleed", "spec_rstack_overflow"].into_iter().any(|bug| {
+        let status = status_of(host, bug);
+        status.starts_with("Mitigation: IBPB") && !status.contains("on VMEXIT")
+    });
+    if has_barrier {
+        total += Span::new(140.0, 927.0, 2400.0);
+    }
+    total
+}
+
+/// VERW takes 458-610 cycles (Behrens), once however many bugs want it. For mmio_stale_data alone,
+/// and for tsa's `: VM`, it is not run on the way back to user mode. Where the kernel says that it
+/// is only attempted it runs all the same, and is dear if a hypervisor hides the microcode.
+fn buffer_clearing_ns(host: &Host) -> Span {
+    let mut is_attempted = false;
+    for bug in ["mds", "tsx_async_abort", "tsa", "reg_file_data_sampling"] {
+        let status = status_of(host, bug);
+        let clears = status.contains("Clear CPU buffers") || status.contains("Clear Register File");
+        if status.contains("attempted") {
+            is_attempted = true;
+        } else if clears && !status.contains(": VM") {
+            return Span::new(130.0, 220.0, 300.0);
+        }
+    }
+    match is_attempted {
+        true => Span::new(10.0, 110.0, 300.0),
+        false => Span::default(),
+    }
+}
+
+fn status_of<'a>(host: &'a Host, bug: &str) -> &'a str {
+    host.mitigations.get(bug).map_or("", String::as_str)
+}
+
+/// How many times slower a host is than the published ones, if it is beyond them all.
+pub fn misfit(null_syscall_ns: f64) -> Option<f64> {
+    (null_syscall_ns > SLOWEST_SYSCALL_NS).then_some(null_syscall_ns / TYPICAL_SYSCALL_NS)
+}
 
 pub fn prices(tlb: Tlb) -> Prices {
-    let (syscall_ns, fault_ns, refill) = match tlb {
-        Tlb::Kept => (KEPT_SYSCALL_NS, KEPT_FAULT_NS, KEPT_REFILL),
-        Tlb::Flushed => (FLUSHED_SYSCALL_NS, FLUSHED_FAULT_NS, FLUSHED_REFILL),
+    let (syscall_ns, fault_ns, code_ns, data) = match tlb {
+        Tlb::Kept => (KEPT_SYSCALL_NS, KEPT_FAULT_NS, KEPT_CODE_NS, KEPT_DATA),
+        Tlb::Flushed => (
+            FLUSHED_SYSCALL_NS,
+            FLUSHED_FAULT_NS,
+            FLUSHED_CODE_NS,
+            FLUSHED_DATA,
+        ),
     };
     // Nobody has timed a switch or an interrupt alone. Gregg counts a switch as a syscall.
     let entry_ns = PerEntry::from_fn(|entry| {
@@ -61,8 +136,11 @@ pub fn prices(tlb: Tlb) -> Prices {
     });
     Prices {
         entry_ns,
-        refill,
-        cold_code: None,
+        code: CodePrices::Flat {
+            slowdown: CODE_SLOWDOWN,
+            most_ns: code_ns,
+        },
+        data,
         basis: Basis::Published,
     }
 }

@@ -1,12 +1,19 @@
 //! A best guess with its bounds.
 
-use std::ops::{Add, AddAssign, Mul};
+use std::ops::{Add, AddAssign, Index, Mul};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Span {
     pub low: f64,
     pub mid: f64,
     pub high: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Bound {
+    Low,
+    Mid,
+    High,
 }
 
 impl Span {
@@ -18,22 +25,38 @@ impl Span {
         Self::new(value, value, value)
     }
 
+    pub fn from_fn(each: impl Fn(Bound) -> f64) -> Self {
+        Self::new(each(Bound::Low), each(Bound::Mid), each(Bound::High))
+    }
+
     pub fn map(self, each: impl Fn(f64) -> f64) -> Self {
-        Self::new(each(self.low), each(self.mid), each(self.high))
+        Self::from_fn(|bound| each(self[bound]))
     }
 
     /// Combines low with low, mid with mid and high with high.
     pub fn zip(self, other: Self, each: impl Fn(f64, f64) -> f64) -> Self {
-        Self::new(
-            each(self.low, other.low),
-            each(self.mid, other.mid),
-            each(self.high, other.high),
-        )
+        Self::from_fn(|bound| each(self[bound], other[bound]))
     }
 
     /// Stretches the bounds, where needed, to hold the guess.
     pub fn ordered(self) -> Self {
         Self::new(self.low.min(self.mid), self.mid, self.high.max(self.mid))
+    }
+
+    /// Moves each bound out by this factor.
+    pub fn widened(self, factor: f64) -> Self {
+        Self::new(self.low / factor, self.mid, self.high * factor)
+    }
+}
+
+impl Index<Bound> for Span {
+    type Output = f64;
+    fn index(&self, bound: Bound) -> &f64 {
+        match bound {
+            Bound::Low => &self.low,
+            Bound::Mid => &self.mid,
+            Bound::High => &self.high,
+        }
     }
 }
 
@@ -54,5 +77,12 @@ impl Mul<f64> for Span {
     type Output = Self;
     fn mul(self, factor: f64) -> Self {
         self.map(|value| value * factor)
+    }
+}
+
+impl Mul for Span {
+    type Output = Self;
+    fn mul(self, other: Self) -> Self {
+        self.zip(other, |a, b| a * b)
     }
 }

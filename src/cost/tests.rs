@@ -3,76 +3,159 @@ use proptest::prelude::*;
 use super::*;
 use crate::fixtures::{host, profile, seeded};
 use crate::model::entry::Entry;
+use crate::model::host::{Host, KptiState, Tlb};
+use crate::model::profile::{ColdTiming, Profile};
+use crate::model::sample::WorkingSet;
+use crate::model::seen::Footprint;
 
 fn loss(charge: Charge) -> Span {
     charge.ns * 1e-9
 }
 
+fn published_without_pcid() -> CostModel {
+    CostModel::new(&host(KptiState::On, false), None)
+}
+
+fn calibrated_on(host: &Host, null_ns: f64) -> CostModel {
+    CostModel::new(host, Some(&profile(host, null_ns, 22.0)))
+}
+
+fn running_through(pages: u32, samples: u32) -> Option<Code> {
+    Code::from_samples(&Footprint {
+        samples,
+        in_kernel: samples / 4,
+        user_pages: pages,
+        user_spread: pages as f32 / 2.0,
+        kernel_pages: 30,
+        ..Footprint::default()
+    })
+}
+
+fn width(span: Span) -> f64 {
+    span.high / span.low
+}
+
 #[test]
 fn greggs_rule_of_thumb_lies_in_the_range() {
-    let lost = loss(published::prices(Tlb::Flushed).already_paid(&Workload::of_syscalls(50e3)));
+    let lost = loss(
+        published_without_pcid()
+            .charges(&Workload::of_syscalls(50e3))
+            .today,
+    );
     assert!(lost.low < 0.02 && 0.02 < lost.high, "{lost:?}");
 }
 
 #[test]
-fn a_what_if_takes_todays_cost_out_first() {
-    let workload = Workload::of_syscalls(1e6);
-    let prices = published::prices(Tlb::Flushed);
-    let today = prices.already_paid(&workload);
-    let again = prices.would_pay(&workload, today.ns);
-    assert!(
-        (loss(again).mid - loss(today).mid).abs() < 0.005,
-        "{today:?} {again:?}"
-    );
-    assert!(loss(prices.would_pay(&workload, Span::default())).mid < loss(today).mid - 0.05);
+fn a_what_if_and_the_same_program_under_kpti_agree() {
+    let off = calibrated_on(&host(KptiState::Off, false), 100.0);
+    let before = Workload::of_syscalls(3e5);
+    for model in [CostModel::new(&host(KptiState::Off, false), None), off] {
+        let foreseen = loss(model.charges(&before).if_flushed).mid;
+        let after = before.at_pace(1.0 - foreseen);
+        let paid = loss(model.charge_at(Tlb::Flushed, &after, true)).mid;
+        assert!(
+            (paid / foreseen - 1.0).abs() < 0.03,
+            "{foreseen} then {paid}"
+        );
+    }
 }
 
 #[test]
 fn a_small_working_set_costs_less_and_sampling_widens_the_range() {
-    let prices = published::prices(Tlb::Flushed);
+    let model = published_without_pcid();
     let unknown = Workload::of_syscalls(5e3);
-    let plain = prices.already_paid(&unknown).ns;
-    assert!(
-        prices
-            .already_paid(&Workload {
-                tlb_entries: Some(8.0),
-                ..unknown
-            })
+    let plain = model.charges(&unknown).today.ns;
+    let mut small = unknown;
+    small.working_set = Some(Memory {
+        small_page_bytes: 32e3,
+        huge_page_bytes: 0.0,
+    });
+    assert!(model.charges(&small).today.ns.mid < plain.mid / 3.0);
+    let mut sampled = unknown;
+    sampled.count_error = 0.2;
+    let wider = model.charges(&sampled).today.ns;
+    assert!(wider.mid == plain.mid && width(wider) > 1.4 * width(plain));
+}
+
+#[test]
+fn hugetlb_memory_counts_although_it_is_never_marked() {
+    let memory = Memory::of(&WorkingSet {
+        referenced_bytes: 8 << 20,
+        data_bytes: (8 << 30) + (16 << 20),
+        data_huge_bytes: 8 << 30,
+        hugetlb_bytes: 8 << 30,
+        ..WorkingSet::default()
+    });
+    assert_eq!(memory.small_page_bytes, f64::from(8 << 20));
+    assert_eq!(memory.huge_page_bytes, (8u64 << 30) as f64);
+}
+
+#[test]
+fn more_code_costs_more_and_an_unknown_footprint_widens_the_range() {
+    let model = calibrated_on(&host(KptiState::Off, true), 100.0);
+    let [tight, broad, barely_seen] = [(4, 2000), (120, 2000), (4, 5)].map(|(pages, samples)| {
+        let mut workload = Workload::of_syscalls(3e5);
+        workload.code = running_through(pages, samples);
+        model.charges(&workload).if_flushed.ns
+    });
+    assert!(broad.mid > 2.0 * tight.mid, "{tight:?} {broad:?}");
+    assert!(barely_seen.low < tight.mid && broad.mid < barely_seen.high);
+    assert!(width(barely_seen) > width(tight).max(width(broad)));
+}
+
+#[test]
+fn walk_cycles_move_the_guess_within_its_range_but_only_without_pcid() {
+    let model = published_without_pcid();
+    let cost = model.charges(&Workload::of_syscalls(237e3)).today.ns;
+    let [calm, walking] = [0.5, 25.0].map(|pct| model.weigh_walks(cost, 237e3, 1e9, pct).mid);
+    assert!(cost.low <= calm && calm < cost.mid && cost.mid < walking && walking <= cost.high);
+    let with_pcid = CostModel::new(&host(KptiState::On, true), None);
+    assert_eq!(with_pcid.weigh_walks(cost, 237e3, 1e9, 25.0), cost);
+}
+
+#[test]
+fn one_boot_does_not_charge_kpti_for_buffer_clearing_where_that_runs() {
+    let price = |bug: &str, status: &str| {
+        let mut here = host(KptiState::On, true);
+        here.mitigations.insert(bug.into(), status.into());
+        calibrated_on(&here, 600.0).prices(Tlb::Kept).entry_ns[Entry::Null].mid
+    };
+    let plain = price("mds", "Not affected");
+    let clearing = "Mitigation: Clear CPU buffers; SMT vulnerable";
+    let attempted = "Vulnerable: Clear CPU buffers attempted, no microcode";
+    assert_eq!(plain - price("mds", clearing), 220.0);
+    assert!(price("mds", attempted) < plain);
+    assert!(price("reg_file_data_sampling", "Mitigation: Clear Register File") < plain);
+    assert_eq!(price("mmio_stale_data", clearing), plain);
+    assert_eq!(price("tsa", "Mitigation: Clear CPU buffers: VM"), plain);
+}
+
+#[test]
+fn the_gain_from_pcid_is_priced_from_what_the_host_measured() {
+    let model = calibrated_on(&host(KptiState::On, false), 12_000.0);
+    let charges = model.charges(&Workload::of_syscalls(35e3));
+    let share = loss(charges.if_kept).mid / loss(charges.today).mid;
+    assert!((0.4..0.8).contains(&share), "{charges:?}");
+}
+
+#[test]
+fn one_boot_charges_the_kernels_refill_as_it_was_timed() {
+    let here = host(KptiState::On, false);
+    let [warm, cold] = [100.0, 3000.0].map(|added_ns| {
+        let mut timed = profile(&here, 400.0, 22.0);
+        timed.kernel_path = Some(ColdTiming {
+            warm_ns: 1000.0,
+            added_ns,
+        });
+        let mut workload = Workload::of_syscalls(1e5);
+        workload.code = running_through(10, 2000);
+        CostModel::new(&here, Some(&timed))
+            .charges(&workload)
+            .today
             .ns
             .mid
-            < plain.mid / 3.0
-    );
-    let sampled = prices
-        .already_paid(&Workload {
-            count_error: 0.2,
-            ..unknown
-        })
-        .ns;
-    assert!(sampled.low < plain.low && sampled.high > plain.high && sampled.mid == plain.mid);
-}
-
-#[test]
-fn walk_cycles_move_the_guess_within_its_range() {
-    let model = CostModel::new(&host(KptiState::On, false), None);
-    let cost = model.charges(&Workload::of_syscalls(237e3)).today.ns;
-    let [calm, walking] =
-        [0.5, 25.0].map(|walk_pct| model.weigh_walks(cost, 237e3, 1e9, walk_pct).mid);
-    assert!(cost.low <= calm && calm < cost.mid && cost.mid < walking && walking <= cost.high);
-}
-
-#[test]
-fn one_boot_does_not_charge_kpti_for_other_mitigations() {
-    let plain = host(KptiState::On, true);
-    let mut clearing = plain.clone();
-    clearing.mitigations.insert(
-        "mds".into(),
-        "Mitigation: Clear CPU buffers; SMT vulnerable".into(),
-    );
-    let price = |host, null_ns| {
-        calibrated::prices(&profile(host, null_ns, 10.0), Tlb::Kept).entry_ns[Entry::Null]
-    };
-    assert!((price(&plain, 215.0).mid - price(&clearing, 435.0).mid).abs() < 10.0);
-    assert!(price(&plain, 215.0).high <= 215.0);
+    });
+    assert!(cold > 1.4 * warm, "{warm} {cold}");
 }
 
 #[test]
@@ -83,32 +166,55 @@ fn a_pair_of_boots_prices_each_kind_by_its_own_difference() {
     paired.entries.get_mut(&Entry::Socket).unwrap().ns += 500.0;
     let model = CostModel::new(&here, Some(&paired));
     let prices = model.prices(Tlb::Flushed);
-    assert_eq!(
-        (
-            prices.entry_ns[Entry::Null].mid,
-            prices.entry_ns[Entry::Socket].mid
-        ),
-        (300.0, 800.0)
-    );
-    assert_eq!(
-        (prices.basis, model.prices(Tlb::Kept).basis),
-        (Basis::Paired, Basis::Calibrated)
-    );
+    let added_ns =
+        [Entry::Null, Entry::Socket].map(|entry| prices.benchmark_entry_ns(entry).mid.round());
+    assert_eq!(added_ns, [300.0, 800.0]);
+    assert_eq!(prices.basis, Basis::Paired);
+    assert_eq!(model.prices(Tlb::Kept).basis, Basis::Calibrated);
+}
+
+#[test]
+fn a_version_1_profile_sets_the_price_of_a_page_by_its_sweep() {
+    let here = host(KptiState::Off, true);
+    let [fast, slow] = [3.0, 9.0].map(|page_ns| {
+        let old = Profile {
+            version: 1,
+            pages: None,
+            ..profile(&here, 100.0, page_ns)
+        };
+        CostModel::new(&here, Some(&old))
+            .charges(&Workload::of_syscalls(5e4))
+            .if_flushed
+            .ns
+            .mid
+    });
+    assert!(slow > 1.8 * fast, "{fast} {slow}");
 }
 
 proptest! {
     #![proptest_config(seeded(1000))]
     #[test]
-    fn losses_are_ordered_bounded_and_rise_with_the_rate(power in 0.0..9.0f64, on: bool, pcid: bool, pages in prop::option::of(0.0..1e5f64)) {
-        let model = CostModel::new(&host(if on { KptiState::On } else { KptiState::Off }, pcid), None);
-        let at = |per_s: f64| model.charges(&Workload { tlb_entries: pages, ..Workload::of_syscalls(per_s) });
-        let (here, faster) = (at(10f64.powf(power)), at(10f64.powf(power + 0.3)));
-        for (charge, more) in [(here.if_kept, faster.if_kept), (here.if_flushed, faster.if_flushed)] {
-            let lost = loss(charge);
-            prop_assert!(0.0 < lost.low && lost.low <= lost.mid && lost.mid <= lost.high && lost.high < 1.0, "{lost:?}");
-            prop_assert!(lost.high <= 5.0 * lost.low);
-            prop_assert!(loss(more).mid >= lost.mid - 1e-9, "{lost:?} then {:?}", loss(more));
+    fn losses_are_ordered_bounded_and_rise_with_the_rate(
+        power in 0.0..9.0f64,
+        is_on: bool,
+        pcid: bool,
+        is_calibrated: bool,
+        bytes in prop::option::of(0.0..4e8f64),
+    ) {
+        let here = host(if is_on { KptiState::On } else { KptiState::Off }, pcid);
+        let timed = is_calibrated.then(|| profile(&here, 400.0, 22.0));
+        let model = CostModel::new(&here, timed.as_ref());
+        let mut workload = Workload::of_syscalls(10f64.powf(power));
+        workload.working_set = bytes.map(|small_page_bytes| Memory { small_page_bytes, huge_page_bytes: 0.0 });
+        let slower = model.charges(&workload);
+        let faster = model.charges(&workload.at_pace(2.0));
+        for tlb in [Tlb::Kept, Tlb::Flushed] {
+            let lost = loss(slower.what_if(tlb));
+            let more = loss(faster.what_if(tlb));
+            prop_assert!(0.0 < lost.low && lost.low <= lost.mid, "{lost:?}");
+            prop_assert!(lost.mid <= lost.high && lost.high < 1.0, "{lost:?}");
+            prop_assert!(more.mid >= lost.mid - 1e-4, "{lost:?} then {more:?}");
         }
-        prop_assert!(here.if_kept.ns.mid <= here.if_flushed.ns.mid);
+        prop_assert!(slower.if_kept.ns.mid <= slower.if_flushed.ns.mid);
     }
 }

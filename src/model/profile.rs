@@ -8,17 +8,29 @@ use super::entry::Entry;
 use super::host::{Host, HostChange, KptiState};
 
 pub const FORMAT: &str = "kptitop-profile";
-pub const VERSION: u32 = 1;
+/// Version 2 added `made_by`, `at_start`, `pages` and `kernel_path`, and dropped `Pattern::Code`.
+pub const VERSION: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
     pub format: String,
     pub version: u32,
+    /// The release of kptitop that made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub made_by: Option<String>,
     pub created_unix_ms: u64,
     pub quick: bool,
+    /// It is the brief timing that kptitop makes when it starts with no calibration.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub at_start: bool,
     pub host: Host,
     /// What one entry of each kind takes in all, KPTI or not.
     pub entries: BTreeMap<Entry, Timing>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pages: Option<PagePrices>,
+    /// One path through the kernel, where it comes first after an entry and where it is repeated.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kernel_path: Option<ColdTiming>,
     pub sweep: Vec<SweepPoint>,
     /// Why the run is not to be trusted: noise, a busy host, a tracer.
     #[serde(default)]
@@ -37,6 +49,32 @@ pub struct Timing {
     pub noise_pct: f64,
 }
 
+/// What a piece of work takes with the TLB warm, and what a cold start adds to that.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ColdTiming {
+    pub warm_ns: f64,
+    pub added_ns: f64,
+}
+
+/// For each 4 KiB touched, where no walk can overlap the one before it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PagePrices {
+    pub data: ColdTiming,
+    /// Timed on x86-64 only, since only it can lack PCID.
+    pub code: Option<ColdTiming>,
+    /// Missing where no huge page was asked for or granted.
+    pub huge_data: Option<ColdTiming>,
+}
+
+impl PagePrices {
+    /// A TLB entry maps no more than the hypervisor's own page does. One huge entry would serve all
+    /// the pages that were timed, so a refill near that of small pages shows that there is none.
+    pub fn huge_pages_are_split(&self) -> bool {
+        self.huge_data
+            .is_some_and(|huge| huge.added_ns > self.data.added_ns / 2.0)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Pattern {
@@ -44,7 +82,7 @@ pub enum Pattern {
     Stream,
     /// Comes back to the same pages, in a shuffled order, one read each.
     Hot,
-    /// No working set to speak of, but a stretch of varied code for each "read".
+    /// Version 1 only: a stretch of a JSON library's code for each "read".
     Code,
 }
 
@@ -91,38 +129,57 @@ impl SweepPoint {
 }
 
 impl Profile {
+    /// One with nothing measured yet.
+    pub fn new(host: &Host, created_unix_ms: u64) -> Self {
+        Self {
+            format: FORMAT.into(),
+            version: VERSION,
+            made_by: Some(env!("CARGO_PKG_VERSION").into()),
+            created_unix_ms,
+            quick: true,
+            at_start: false,
+            host: host.clone(),
+            entries: BTreeMap::new(),
+            pages: None,
+            kernel_path: None,
+            sweep: Vec::new(),
+            doubts: Vec::new(),
+            notes: Vec::new(),
+            baseline: None,
+        }
+    }
+
     pub fn entry_ns(&self, entry: Entry) -> Option<f64> {
         self.entries.get(&entry).map(|timing| timing.ns)
     }
 
-    /// What it takes to get one hot small page back into the TLB: the median over sets that fit in it.
-    pub fn refill_per_page_ns(&self) -> Option<f64> {
-        let fits = |point: &&SweepPoint| {
+    /// What a flush adds to each hot small page of the sweep: the median over sets that fit the TLB.
+    pub fn swept_page_ns(&self) -> Option<f64> {
+        let mut per_page_ns = Vec::new();
+        for point in &self.sweep {
             let series = point.series;
-            series.pattern == Pattern::Hot
+            let fits = series.pattern == Pattern::Hot
                 && !series.huge_pages
                 && series.working_set_bytes <= 1 << 20
-                && (16.0..=256.0).contains(&point.pages())
-        };
-        let per_page = |point: &SweepPoint| Some(point.refill_ns(&self.host)? / point.pages());
-        median(
-            self.sweep
-                .iter()
-                .filter(fits)
-                .filter_map(per_page)
-                .collect(),
-        )
-        .filter(|ns| *ns > 0.0)
+                && (16.0..=256.0).contains(&point.pages());
+            if fits {
+                per_page_ns.extend(point.refill_ns(&self.host).map(|ns| ns / point.pages()));
+            }
+        }
+        median(per_page_ns).filter(|ns| *ns > 0.0)
     }
 
-    /// What a stretch of varied code takes with the TLB warm, and what a flush adds to it.
-    pub fn cold_code(&self) -> Option<(f64, f64)> {
+    /// Version 1's timing of a stretch of varied code.
+    pub fn varied_code(&self) -> Option<ColdTiming> {
         let point = self
             .sweep
             .iter()
             .find(|point| point.series.pattern == Pattern::Code && point.reads > 0)?;
-        Some((point.after_nothing_ns, point.refill_ns(&self.host)?))
-            .filter(|(warm_ns, _)| *warm_ns >= 1.0)
+        let timing = ColdTiming {
+            warm_ns: point.after_nothing_ns,
+            added_ns: point.refill_ns(&self.host)?,
+        };
+        (timing.warm_ns >= 1.0).then_some(timing)
     }
 
     /// The median noise of the entry timings.
@@ -172,7 +229,6 @@ impl Profile {
 
     /// Why the figures can't be used, if they can't.
     pub fn defect(&self) -> Option<String> {
-        let is_time = |ns: f64| (0.0..1e12).contains(&ns);
         if !self.entry_ns(Entry::Null).is_some_and(|ns| ns > 0.0) {
             return Some("it has no time for the null syscall".into());
         }
@@ -193,12 +249,24 @@ impl Profile {
         if !times.all(is_time) {
             return Some("a time in its sweep is out of range".into());
         }
+        let pages = self.pages.iter();
+        let mut cold = pages
+            .flat_map(|pages| [Some(pages.data), pages.code, pages.huge_data])
+            .chain([self.kernel_path])
+            .flatten();
+        if !cold.all(|it| is_time(it.added_ns) && is_time(it.warm_ns) && it.warm_ns >= 0.01) {
+            return Some("a time for refilling the TLB is out of range".into());
+        }
         let baseline = self.baseline.as_ref()?;
         baseline
             .defect()
             .or_else(|| baseline.unfit_as_baseline(&self.host))
             .map(|why| format!("its baseline is unfit: {why}"))
     }
+}
+
+fn is_time(ns: f64) -> bool {
+    (0.0..1e12).contains(&ns)
 }
 
 fn describe(changes: &[HostChange]) -> Option<String> {

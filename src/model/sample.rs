@@ -123,15 +123,6 @@ impl WorkingSet {
     pub fn text_huge_pct(&self) -> Option<f64> {
         (self.text_bytes > 0).then(|| 100.0 * self.text_huge_bytes as f64 / self.text_bytes as f64)
     }
-
-    /// The TLB entries that it takes to map the referenced memory.
-    pub fn tlb_entries(&self) -> f64 {
-        let resident = self.data_bytes as f64 + self.text_bytes as f64;
-        let huge_share = ((self.data_huge_bytes as f64 + self.text_huge_bytes as f64)
-            / resident.max(1.0))
-        .min(1.0);
-        self.referenced_bytes as f64 / 4096.0 * (1.0 - huge_share + huge_share / 512.0)
-    }
 }
 
 /// Who a process is. It changes seldom, so samples share it.

@@ -26,10 +26,11 @@ pub fn text(profile: &Profile, unicode: bool) -> String {
     ];
     lines.extend(entries(profile));
     lines.push(String::new());
+    lines.extend(pages(profile));
     lines.extend(refill(profile));
     if let Some(&set) = curve::working_sets(profile).first() {
         let curves = [
-            curve::calibrated(profile, set),
+            curve::swept(profile, set),
             curve::published(&profile.host).into(),
         ]
         .concat();
@@ -59,82 +60,104 @@ fn entries(profile: &Profile) -> Vec<String> {
     let share_title = match (profile.host.kpti, prices.basis) {
         (KptiState::On, Basis::Paired) => "KPTI'S SHARE (paired)",
         (KptiState::On, _) => "KPTI'S SHARE (bounded from one boot)",
-        _ => "KPTI WOULD ADD (published)",
+        _ => "KPTI WOULD ADD (from published prices)",
     };
-    let line = |(entry, timing): (&Entry, &crate::model::profile::Timing)| {
-        let share = prices.entry_ns[*entry];
-        let noise = format!("{}%", percent(timing.noise_pct));
-        format!(
-            "{:16}{:>9}{noise:>8}  {:>8}  ({} to {})",
+    let mut lines = vec![format!(
+        "{:16}{:>9}{:>8}    {share_title}",
+        "KERNEL ENTRY", "IN ALL", "NOISE"
+    )];
+    for (entry, timing) in &profile.entries {
+        let share = prices.benchmark_entry_ns(*entry);
+        lines.push(format!(
+            "{:16}{:>9}{:>7}%  {:>8}  ({} to {})",
             entry.label(),
             nanos(timing.ns),
+            percent(timing.noise_pct),
             nanos(share.mid),
             nanos(share.low),
             nanos(share.high)
-        )
+        ));
+    }
+    lines
+}
+
+fn pages(profile: &Profile) -> Vec<String> {
+    let Some(pages) = profile.pages else {
+        return Vec::new();
     };
-    [format!(
-        "{:16}{:>9}{:>8}    {share_title}",
-        "KERNEL ENTRY", "IN ALL", "NOISE"
-    )]
-    .into_iter()
-    .chain(profile.entries.iter().map(line))
-    .collect()
+    let mut lines = vec![format!(
+        "{:24}{:>9}{:>14}",
+        "EACH 4 KiB OF", "WARM", "FLUSH ADDS"
+    )];
+    let kinds = [
+        ("code", pages.code),
+        ("data", Some(pages.data)),
+        ("data on huge pages", pages.huge_data),
+    ];
+    for (kind, timing) in kinds {
+        if let Some(timing) = timing {
+            lines.push(format!(
+                "{kind:24}{:>9}{:>14}",
+                nanos(timing.warm_ns),
+                nanos(timing.added_ns)
+            ));
+        }
+    }
+    lines.push(String::new());
+    lines
 }
 
 /// For each working set and page size, the point nearest to a busy server's rate.
 fn refill(profile: &Profile) -> Vec<String> {
-    const TYPICAL_GAP_NS: f64 = 4_000.0;
-    let distance = |point: &SweepPoint| {
-        (point.after_nothing_ns.max(1.0) / TYPICAL_GAP_NS)
-            .ln()
-            .abs()
-    };
     let mut lines = vec![format!(
         "{:18}{:>6}{:>10}{:>12}{:>14}{:>8}",
         "WORKING SET", "PAGES", "CALLS/s", "EACH READ", "FLUSH ADDS", "NOISE"
     )];
-    let mut series: Vec<&[SweepPoint]> = profile
-        .sweep
-        .chunk_by(|a, b| a.series == b.series)
-        .collect();
-    series.sort_by_key(|points| {
-        points
-            .first()
-            .map(|p| (p.series.pattern != Pattern::Hot, p.series.working_set_bytes))
-    });
-    for point in series.into_iter().filter_map(|points| {
-        points
-            .iter()
-            .min_by(|a, b| distance(a).total_cmp(&distance(b)))
-    }) {
-        let series = point.series;
-        let set = match series.pattern {
-            Pattern::Code => "varied code".into(),
-            _ if series.working_set_bytes == 0 => "none".into(),
-            pattern => working_set_label((pattern, series.working_set_bytes)),
-        };
-        let per_s = count(
-            1e9 / (point.after_nothing_ns + profile.entry_ns(Entry::Null).unwrap_or(0.0)).max(1.0),
+    let mut shown: Vec<&SweepPoint> = Vec::new();
+    for points in profile.sweep.chunk_by(|a, b| a.series == b.series) {
+        shown.extend(
+            points
+                .iter()
+                .min_by(|a, b| unlikeness(a).total_cmp(&unlikeness(b))),
         );
-        let each = if point.reads == 0 {
-            "-".into()
-        } else {
-            nanos(point.after_nothing_ns / f64::from(point.reads))
-        };
-        let noise_ns = point.after_nothing_ns * point.noise_pct / 100.0;
-        let added = point.refill_ns(&profile.host).map_or("-".into(), |ns| {
-            if ns > noise_ns.max(1.0) {
-                nanos(ns)
-            } else {
-                "in noise".into()
-            }
-        });
-        let pages = if series.huge_pages { "huge" } else { "small" };
-        lines.push(format!(
-            "{set:18}{pages:>6}{per_s:>10}{each:>12}{added:>14}{:>7}%",
-            percent(point.noise_pct)
-        ));
     }
+    shown.sort_by_key(|point| {
+        (
+            point.series.pattern != Pattern::Hot,
+            point.series.working_set_bytes,
+        )
+    });
+    lines.extend(shown.into_iter().map(|point| refill_line(profile, point)));
     lines
+}
+
+/// How far a point's gap is from a busy server's.
+fn unlikeness(point: &SweepPoint) -> f64 {
+    const TYPICAL_GAP_NS: f64 = 4_000.0;
+    (point.after_nothing_ns.max(1.0) / TYPICAL_GAP_NS)
+        .ln()
+        .abs()
+}
+
+fn refill_line(profile: &Profile, point: &SweepPoint) -> String {
+    let series = point.series;
+    let set = match series.working_set_bytes {
+        0 => "none".into(),
+        size => working_set_label((series.pattern, size)),
+    };
+    let pages = if series.huge_pages { "huge" } else { "small" };
+    let period_ns = point.after_nothing_ns + profile.entry_ns(Entry::Null).unwrap_or(0.0);
+    let per_s = count(1e9 / period_ns.max(1.0));
+    let each = match point.reads {
+        0 => "-".into(),
+        reads => nanos(point.after_nothing_ns / f64::from(reads)),
+    };
+    let noise_ns = point.after_nothing_ns * point.noise_pct / 100.0;
+    let added = match point.refill_ns(&profile.host) {
+        Some(ns) if ns > noise_ns.max(1.0) => nanos(ns),
+        Some(_) => "in noise".into(),
+        None => "-".into(),
+    };
+    let noise = percent(point.noise_pct);
+    format!("{set:18}{pages:>6}{per_s:>10}{each:>12}{added:>14}{noise:>7}%")
 }

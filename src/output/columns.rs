@@ -290,7 +290,7 @@ pub static ENTRY_TIME: Column = Column::number("entry_cpu_pct", "ENTRY%", 6, Per
 })
 .dispensable(9)
 .metric("kernel_entry_cpu_ratio")
-.help("CPU time spent entering and leaving the kernel, KPTI or not. It needs a calibration.");
+.help("CPU time spent entering and leaving the kernel, with all of KPTI's cost. It needs a timing of the host.");
 pub static LOSS: Column = Column::number("kpti_loss_pct", "LOSS%", 5, Percent, |row| {
     loss(&row.kpti, |span| span.mid)
 })

@@ -5,8 +5,9 @@ use ratatui::layout::Rect;
 use ratatui::style::{Color, Style};
 use ratatui::symbols::Marker;
 use ratatui::widgets::Widget;
-use ratatui::widgets::canvas::{Canvas, Line};
+use ratatui::widgets::canvas::{Canvas, Context, Line};
 
+use crate::cost::Basis;
 use crate::cost::curve::{Curve, Origin, RATE_RANGE_PER_S};
 use crate::model::host::Tlb;
 use crate::text::human;
@@ -63,24 +64,55 @@ impl Plot {
             marks: Vec::new(),
         };
         for (at, curve) in curves.iter().enumerate().rev() {
-            let points: Vec<_> = curve
-                .points
-                .iter()
-                .map(|&(per_s, loss_pct)| Self::log_point(per_s, loss_pct))
-                .collect();
+            let color = curve_color(curve, curves);
+            let points = plot.add_curve(curve, color);
             let tag_x = plot.x.range[0] + 0.45 + 0.4 * at as f64;
             let tagged = points
                 .iter()
                 .min_by(|a, b| (a.0 - tag_x).abs().total_cmp(&(b.0 - tag_x).abs()));
-            let color = curve_color(curve, curves);
             plot.marks.extend(tagged.map(|&point| Mark {
                 at: point,
                 text: curve_tag(at).into(),
                 style: Style::new().fg(color).bold(),
             }));
-            plot.lines.push((color, points));
         }
         plot
+    }
+
+    /// A noisy point is an upright stroke over its range, and the line breaks there. Returns the rest.
+    fn add_curve(&mut self, curve: &Curve, color: Color) -> Vec<(f64, f64)> {
+        let mut all_firm = Vec::new();
+        let mut run = Vec::new();
+        for point in &curve.points {
+            match point.noisy_pct {
+                Some((least_pct, most_pct)) => {
+                    let stroke = [least_pct, most_pct].map(|pct| Self::log_point(point.per_s, pct));
+                    self.lines.push((color, stroke.into()));
+                    self.lines.push((color, std::mem::take(&mut run)));
+                }
+                None => {
+                    let at = Self::log_point(point.per_s, point.loss_pct);
+                    run.push(at);
+                    all_firm.push(at);
+                }
+            }
+        }
+        self.lines.push((color, run));
+        all_firm
+    }
+
+    fn row_of(&self, value: f64, field: Rect) -> u16 {
+        field.bottom() - 1 - self.y.cell(value, field.height)
+    }
+
+    /// A line's last point is joined to itself, so that a lone point shows.
+    fn paint_lines(&self, context: &mut Context) {
+        for (color, points) in &self.lines {
+            let next = points.iter().skip(1).chain(points.last());
+            for (a, b) in points.iter().zip(next) {
+                context.draw(&Line::new(a.0, a.1, b.0, b.1, *color));
+            }
+        }
     }
 
     pub fn log_point(per_s: f64, loss_pct: f64) -> (f64, f64) {
@@ -108,17 +140,19 @@ pub fn curve_tag(at: usize) -> char {
     char::from(b'a' + (at % 26) as u8)
 }
 
-/// Beside measured curves, the published ones fade.
+/// Beside the benchmark's curves, the published ones fade and the estimate's stand out.
 pub fn curve_color(curve: &Curve, all: &[Curve]) -> Color {
-    match (
-        curve.tlb,
-        curve.series.is_some_and(|series| series.huge_pages),
-    ) {
-        _ if curve.origin == Origin::Published
-            && all.iter().any(|other| other.origin != Origin::Published) =>
-        {
-            Color::DarkGray
-        }
+    let has_sweep = all.iter().any(|other| other.huge_pages.is_some());
+    match (curve.origin, curve.tlb) {
+        (Origin::Estimated(Basis::Published), _) if has_sweep => Color::DarkGray,
+        (Origin::Estimated(_), Tlb::Flushed) if has_sweep => Color::Red,
+        (Origin::Estimated(_), Tlb::Kept) if has_sweep => Color::Blue,
+        (_, tlb) => side_color(tlb, curve.huge_pages == Some(true)),
+    }
+}
+
+pub fn side_color(tlb: Tlb, huge_pages: bool) -> Color {
+    match (tlb, huge_pages) {
         (Tlb::Flushed, false) => Color::Magenta,
         (Tlb::Flushed, true) => Color::Yellow,
         (Tlb::Kept, false) => Color::Cyan,
@@ -146,13 +180,14 @@ impl Widget for Plot {
             height: area.height - footer,
             ..area
         };
-        let row_of = |value| field.bottom() - 1 - self.y.cell(value, field.height);
         let dim = Style::new().dim();
-        (field.top()..field.bottom()).for_each(|y| buffer.set_string(field.x - 1, y, "│", dim));
+        for y in field.top()..field.bottom() {
+            buffer.set_string(field.x - 1, y, "│", dim);
+        }
         for (value, label) in &self.y.ticks {
             buffer.set_string(
                 area.x,
-                row_of(*value),
+                self.row_of(*value, field),
                 format!("{label:>0$}┤", usize::from(label_width)),
                 dim,
             );
@@ -169,40 +204,32 @@ impl Widget for Plot {
                 free_from = x + len + 1;
             }
         }
-        let paint = |context: &mut ratatui::widgets::canvas::Context| {
-            for (color, points) in &self.lines {
-                let next = points.iter().skip(1).chain(points.last());
-                points
-                    .iter()
-                    .zip(next)
-                    .for_each(|(a, b)| context.draw(&Line::new(a.0, a.1, b.0, b.1, *color)));
-            }
-        };
         Canvas::default()
             .marker(Marker::Braille)
             .x_bounds(self.x.range)
             .y_bounds(self.y.range)
-            .paint(paint)
+            .paint(|context| self.paint_lines(context))
             .render(field, buffer);
+        // Marks that fall on one cell stand side by side.
         let mut taken: Vec<(u16, u16)> = Vec::new();
         for mark in &self.marks {
-            let (x, y) = (
+            let cell = (
                 field.x + self.x.cell(mark.at.0, field.width),
-                row_of(mark.at.1),
+                self.row_of(mark.at.1, field),
             );
-            let (x, y) = (
-                x + taken.iter().filter(|cell| **cell == (x, y)).count() as u16,
-                y,
+            let earlier = taken.iter().filter(|other| **other == cell).count() as u16;
+            taken.push(cell);
+            let last_start = field
+                .right()
+                .saturating_sub(mark.text.chars().count() as u16);
+            let x = (cell.0 + earlier).min(last_start).max(field.x);
+            buffer.set_stringn(
+                x,
+                cell.1,
+                &mark.text,
+                usize::from(field.right() - x),
+                mark.style,
             );
-            taken.push((field.x + self.x.cell(mark.at.0, field.width), y));
-            let x = x
-                .min(
-                    field
-                        .right()
-                        .saturating_sub(mark.text.chars().count() as u16),
-                )
-                .max(field.x);
-            buffer.set_stringn(x, y, &mark.text, usize::from(field.right() - x), mark.style);
         }
     }
 }

@@ -39,7 +39,7 @@ impl Verdict {
                 .map_or("The host".into(), printable);
             return plain(format!("{state}. {subject} is idle."));
         };
-        let cost = match report.lead {
+        let mut cost = match report.lead {
             Lead::Today => format!("KPTI loss {loss}."),
             Lead::WhatIf(_) if host.arch == Arch::Aarch64 => {
                 format!("{state}. What-if on: {loss}.")
@@ -55,6 +55,11 @@ impl Verdict {
                 format!("{state}. What-if on: {loss} {this}{other}.")
             }
         };
+        if let Some(times) = report.published_misfit {
+            cost += &format!(
+                " Likely far too low: this host is {times:.0}x slower than the published ones."
+            );
+        }
         let help = advice
             .first()
             .filter(|_| host.kpti == KptiState::On)
@@ -87,7 +92,7 @@ impl Verdict {
 pub fn loss_with_range(estimate: &Estimate) -> Option<String> {
     let (loss, basis) = (estimate.loss_pct?, estimate.basis.name());
     Some(match estimate.quality {
-        Quality::Partial => format!("at least {}% (partial, {basis})", percent(loss.mid)),
+        Quality::Partial => format!("at least {}% (partial, {basis})", percent(loss.low)),
         _ => format!(
             "{}% ({}-{}, {basis})",
             percent(loss.mid),

@@ -34,6 +34,8 @@ impl Choice {
     pub fn of(profile: Profile, source: &str) -> Self {
         let kind = if profile.baseline.is_some() {
             "paired"
+        } else if profile.at_start {
+            "brief"
         } else if profile.quick {
             "quick"
         } else {
@@ -53,19 +55,20 @@ impl Choice {
 }
 
 pub fn read(path: &Path) -> Result<Profile> {
-    let open = || {
-        // Opening a pipe that someone planted would wait for ever.
-        ensure!(
-            std::fs::metadata(path)?.is_file(),
-            "it is not a regular file"
-        );
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)?
-            .take(LARGEST_BYTES)
-            .read_to_end(&mut bytes)?;
-        parse(&bytes)
-    };
-    open().with_context(|| format!("can't use the profile {}", path.display()))
+    read_and_parse(path).with_context(|| format!("can't use the profile {}", path.display()))
+}
+
+fn read_and_parse(path: &Path) -> Result<Profile> {
+    // Opening a pipe that someone planted would wait for ever.
+    ensure!(
+        std::fs::metadata(path)?.is_file(),
+        "it is not a regular file"
+    );
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?
+        .take(LARGEST_BYTES)
+        .read_to_end(&mut bytes)?;
+    parse(&bytes)
 }
 
 fn parse(bytes: &[u8]) -> Result<Profile> {
@@ -91,7 +94,7 @@ fn parse(bytes: &[u8]) -> Result<Profile> {
         );
     }
     ensure!(
-        json["version"] == profile::VERSION,
+        json["version"].as_u64().is_some_and(|version| version >= 1),
         "it is damaged: its version is {}, not a known whole number",
         json["version"]
     );
@@ -148,61 +151,60 @@ impl Destination {
 
 /// Under sudo, the person's own profile comes before root's.
 fn default_paths() -> Vec<(PathBuf, Owner)> {
-    let absolute = |name: &str| {
-        std::env::var_os(name)
-            .map(PathBuf::from)
-            .filter(|path| path.is_absolute())
-    };
     let sudoer = sudoer();
-    let owner_at = |path: &Path| {
-        sudoer
-            .as_ref()
-            .filter(|(home, _)| path.starts_with(home) && home.parent().is_some())
-            .and_then(|(_, owner)| *owner)
-    };
-    let homes = [
-        sudoer.as_ref().map(|(home, _)| home.clone()),
-        absolute("HOME"),
-    ]
-    .into_iter()
-    .flatten();
-    let folders = match absolute("XDG_STATE_HOME") {
-        Some(chosen) => vec![chosen],
-        None => homes.map(|home| home.join(".local/state")).collect(),
-    };
-    folders
-        .into_iter()
-        .map(|folder| (folder.join(UNDER_STATE), owner_at(&folder)))
-        .collect()
+    let mut folders = Vec::from_iter(absolute_path_in("XDG_STATE_HOME"));
+    if folders.is_empty() {
+        let homes = [
+            sudoer.as_ref().map(|(home, _)| home.clone()),
+            absolute_path_in("HOME"),
+        ];
+        folders.extend(
+            homes
+                .into_iter()
+                .flatten()
+                .map(|home| home.join(".local/state")),
+        );
+    }
+    let mut paths = Vec::new();
+    for folder in folders {
+        let owner = match &sudoer {
+            Some((home, owner)) if folder.starts_with(home) && home.parent().is_some() => *owner,
+            _ => None,
+        };
+        paths.push((folder.join(UNDER_STATE), owner));
+    }
+    paths
+}
+
+fn absolute_path_in(variable: &str) -> Option<PathBuf> {
+    Some(PathBuf::from(std::env::var_os(variable)?)).filter(|path| path.is_absolute())
+}
+
+fn id_in(variable: &str) -> Option<u32> {
+    std::env::var(variable).ok()?.parse().ok()
+}
+
+fn home_in_passwd(uid: u32) -> Option<PathBuf> {
+    let passwd = std::fs::read("/etc/passwd").ok()?;
+    for line in String::from_utf8_lossy(&passwd).lines() {
+        let fields: Vec<&str> = line.split(':').collect();
+        if fields.get(2) == Some(&uid.to_string().as_str()) {
+            return fields.get(5).map(PathBuf::from);
+        }
+    }
+    None
 }
 
 /// The home and ids of whoever ran sudo.
 fn sudoer() -> Option<(PathBuf, Owner)> {
-    let id = |name: &str| std::env::var(name).ok()?.parse::<u32>().ok();
-    let uid = id("SUDO_UID").filter(|uid| *uid != 0 && geteuid().is_root())?;
+    let uid = id_in("SUDO_UID").filter(|uid| *uid != 0 && geteuid().is_root())?;
+    let gid = id_in("SUDO_GID").unwrap_or(uid);
     // A static binary can't ask the name service, and a directory user is not in /etc/passwd.
-    let listed = || {
-        let passwd = String::from_utf8_lossy(&std::fs::read("/etc/passwd").ok()?).into_owned();
-        let fields = passwd
-            .lines()
-            .map(|line| line.split(':').collect::<Vec<_>>())
-            .find(|f| f.get(2) == Some(&uid.to_string().as_str()))?;
-        fields.get(5).map(PathBuf::from)
-    };
-    let usual = || {
-        Some(Path::new("/home").join(std::env::var_os("SUDO_USER")?)).filter(|home| home.is_dir())
-    };
-    let home = listed()
+    let home = home_in_passwd(uid)
         .or_else(|| std::env::var_os("SUDO_HOME").map(PathBuf::from))
-        .or_else(usual)
+        .or_else(|| Some(Path::new("/home").join(std::env::var_os("SUDO_USER")?)))
         .filter(|home| home.is_dir())?;
-    Some((
-        home,
-        Some((
-            Uid::from_raw(uid),
-            Gid::from_raw(id("SUDO_GID").unwrap_or(uid)),
-        )),
-    ))
+    Some((home, Some((Uid::from_raw(uid), Gid::from_raw(gid)))))
 }
 
 /// The default profile, if there is one that still describes this host. Another is left on disk,
@@ -251,13 +253,24 @@ mod tests {
     }
 
     #[test]
+    fn the_stored_sample_of_version_2_opens_whole() {
+        let text = include_str!("../../tests/formats/profile-v2.json");
+        let profile = parse(text.as_bytes()).unwrap();
+        assert!(profile.made_by.is_some() && profile.pages.is_some());
+        assert_eq!(
+            serde_json::to_value(&profile).unwrap(),
+            serde_json::from_str::<serde_json::Value>(text).unwrap()
+        );
+    }
+
+    #[test]
     fn a_broken_or_newer_file_is_refused_by_its_cause() {
         let why = |text: &str| format!("{:#}", parse(text.as_bytes()).unwrap_err());
         assert!(why(&VERSION_1[..200]).contains("not valid JSON"));
         assert!(why("{}").contains("not a kptitop profile"));
         assert!(
-            why(&VERSION_1.replacen("\"version\": 1", "\"version\": 2", 1))
-                .contains("version 2, newer")
+            why(&VERSION_1.replacen("\"version\": 1", "\"version\": 3", 1))
+                .contains("version 3, newer")
         );
         assert!(
             why(&VERSION_1.replacen("\"version\": 1", "\"version\": 1.0", 1))

@@ -15,6 +15,9 @@ fn header() -> Header {
     Header {
         profile: Some(Profile {
             sweep: Vec::new(),
+            version: 1,
+            made_by: None,
+            pages: None,
             ..profile(&here, 400.0, 10.0)
         }),
         host: here,

@@ -34,10 +34,8 @@ pub struct Region {
 impl Region {
     /// A bare mapping, made with one syscall.
     pub fn plain(len: usize) -> io::Result<Self> {
-        let (protection, flags) = (
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
-        );
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: a new anonymous mapping at an address of the kernel's choice overlaps nothing.
         let address = unsafe { libc::mmap(std::ptr::null_mut(), len, protection, flags, -1, 0) };
         let mapping = NonNull::new(address)
@@ -92,10 +90,9 @@ impl Region {
 
     /// Writes to every page, so that each is backed by memory of its own.
     pub fn touch(&mut self) {
-        self.bytes_mut()
-            .iter_mut()
-            .step_by(page_bytes())
-            .for_each(|byte| *std::hint::black_box(byte) = 1);
+        for byte in self.bytes_mut().iter_mut().step_by(page_bytes()) {
+            *std::hint::black_box(byte) = 1;
+        }
     }
 
     /// Gives the pages back, so that the next touch of each is a fault.

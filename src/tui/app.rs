@@ -200,6 +200,7 @@ impl App {
             Ok(number) => number,
             Err(error) => return self.fail(&error),
         };
+        self.model.demo = self.demo.as_ref().and_then(Demo::for_model);
         let report = Report::new(&self.host, &self.model, sample);
         self.note_demo_walks(&report);
         self.timeline
@@ -214,21 +215,16 @@ impl App {
     }
 
     fn note_demo_walks(&mut self, report: &Report) {
-        let Some(side) = self
-            .demo
-            .as_mut()
-            .map(|demo| &mut demo.now)
-            .filter(|side| side.throughput().is_some())
-        else {
+        let Some(demo) = &mut self.demo else {
             return;
         };
-        let cpu = side.readings.last().map(|reading| reading.cpu.to_string());
+        let cpu = demo.latest().map(|reading| reading.cpu.to_string());
         let counters = report
             .cpus
             .iter()
             .find(|row| Some(&*row.name()) == cpu.as_deref())
             .and_then(|row| row.counters.as_ref());
-        side.dtlb_walks_per_s = counters
+        demo.dtlb_walks_per_s = counters
             .and_then(|counters| number(&counters.dtlb_walks))
             .map(|walks| walks / report.interval_s);
     }

@@ -1,87 +1,112 @@
-//! The state of the Curve view's demo: what the load is doing, and what it did before the last change.
+//! The state of the Curve view's demo: what the load is set to, and what it has timed.
 
-use crate::bench::load::{Point, Reading};
-use crate::model::host::Host;
+use crate::bench::confidence::trimmed_mean;
+use crate::bench::demo::{Gaps, Reading};
+use crate::bench::load::Point;
+use crate::cost::{Span, TimedRefill};
+use crate::model::host::Tlb;
 
-const READINGS_KEPT: usize = 12;
-
-#[derive(Clone)]
-pub struct Side {
-    pub point: Point,
-    pub readings: Vec<Reading>,
-    pub dtlb_walks_per_s: Option<f64>,
-}
-
-impl Side {
-    fn new(point: Point) -> Self {
-        Self {
-            point,
-            readings: Vec::new(),
-            dtlb_walks_per_s: None,
-        }
-    }
-
-    /// Mean reads a second, and twice its standard error as a share of it.
-    pub fn throughput(&self) -> Option<(f64, f64)> {
-        let count = Some(self.readings.len() as f64).filter(|count| *count >= 3.0)?;
-        let mean = self
-            .readings
-            .iter()
-            .map(|reading| reading.reads_per_s)
-            .sum::<f64>()
-            / count;
-        let squares: f64 = self
-            .readings
-            .iter()
-            .map(|reading| (reading.reads_per_s / mean - 1.0).powi(2))
-            .sum();
-        (mean > 0.0).then(|| (mean, 2.0 * (squares / (count - 1.0) / count).sqrt()))
-    }
-}
+const READINGS_KEPT: usize = 15;
+/// The verdict is up to an interval older than the bars, and refill drifts this much meanwhile.
+const DRIFT: f64 = 1.1;
 
 pub struct Demo {
-    pub before: Option<Side>,
-    pub now: Side,
+    pub point: Point,
+    readings: Vec<Reading>,
+    pub dtlb_walks_per_s: Option<f64>,
 }
 
 impl Demo {
     pub fn new() -> Self {
         Self {
-            before: None,
-            now: Side::new(Point::DEFAULT),
+            point: Point::DEFAULT,
+            readings: Vec::new(),
+            dtlb_walks_per_s: None,
         }
     }
 
+    /// Every reading has all four combinations, so only another rate or working set outdates it.
     pub fn change(&mut self, change: impl FnOnce(&mut Point)) {
-        let mut point = self.now.point;
-        change(&mut point);
+        let before = self.point;
+        change(&mut self.point);
+        let point = &mut self.point;
         point.syscalls_per_s = point.syscalls_per_s.clamp(1_562.5, 800_000.0);
         point.working_set_bytes = point.working_set_bytes.clamp(64 << 10, 256 << 20);
-        let last = std::mem::replace(&mut self.now, Side::new(point));
-        // Keys pressed in quick succession count as one change.
-        if last.throughput().is_some() {
-            self.before = Some(last);
+        if point.syscalls_per_s != before.syscalls_per_s
+            || point.working_set_bytes != before.working_set_bytes
+        {
+            self.readings.clear();
         }
+        self.dtlb_walks_per_s = None;
     }
 
     pub fn add(&mut self, reading: Reading) {
-        let readings = &mut self.now.readings;
-        readings.push(reading);
-        readings.drain(..readings.len().saturating_sub(READINGS_KEPT));
+        self.readings.push(reading);
+        let surplus = self.readings.len().saturating_sub(READINGS_KEPT);
+        self.readings.drain(..surplus);
     }
 
-    /// The load to run. Where every syscall flushes anyway, making no call stands in for PCID.
-    pub fn load_for(&self, host: &Host) -> Point {
-        match self.now.point {
-            point if !host.flushes_at_each_entry() => point,
-            point @ Point { flush: true, .. } => Point {
-                flush: false,
-                ..point
-            },
-            point => Point {
-                syscalls_per_s: 0.0,
-                ..point
-            },
-        }
+    pub fn latest(&self) -> Option<&Reading> {
+        self.readings.last()
     }
+
+    pub fn lacks_huge_pages(&self) -> bool {
+        self.latest()
+            .is_some_and(|reading| reading.huge_pages.is_none())
+    }
+
+    /// The combination that the load spends most of its time on.
+    pub fn chosen(&self) -> (Tlb, bool) {
+        let tlb = if self.point.flush {
+            Tlb::Flushed
+        } else {
+            Tlb::Kept
+        };
+        (tlb, self.point.huge_pages && !self.lacks_huge_pages())
+    }
+
+    fn summarize(&self, figure: impl Fn(&Reading) -> Option<f64>) -> Option<Span> {
+        let figures: Vec<f64> = self.readings.iter().filter_map(figure).collect();
+        trimmed_mean(&figures).filter(|span| span.mid.is_finite())
+    }
+
+    pub fn reads_per_s(&self, side: (Tlb, bool)) -> Option<f64> {
+        let per_s =
+            self.summarize(|it| Some(1e9 * f64::from(it.reads_per_call) / gap_ns(it, side)?));
+        Some(per_s?.mid)
+    }
+
+    /// How much throughput changes from one combination to another, with its confidence range.
+    pub fn change_pct(&self, from: (Tlb, bool), to: (Tlb, bool)) -> Option<Span> {
+        self.summarize(|it| Some(100.0 * (gap_ns(it, from)? / gap_ns(it, to)? - 1.0)))
+    }
+
+    pub fn timed_refill(&self, huge_pages: bool) -> Option<TimedRefill> {
+        let kept = (Tlb::Kept, huge_pages);
+        let warm_ns = self.summarize(|it| gap_ns(it, kept))?.mid.max(1.0);
+        let change_pct = self.change_pct((Tlb::Flushed, huge_pages), kept)?;
+        Some(TimedRefill {
+            warm_ns,
+            added_ns: change_pct
+                .map(|pct| warm_ns * pct.max(0.0) / 100.0)
+                .widened(DRIFT),
+        })
+    }
+
+    /// What the cost model is told: the load's pid, and its refill on the chosen page size.
+    pub fn for_model(&self) -> Option<(u32, TimedRefill)> {
+        Some((self.latest()?.pid, self.timed_refill(self.chosen().1)?))
+    }
+}
+
+fn gap_ns(reading: &Reading, (tlb, huge_pages): (Tlb, bool)) -> Option<f64> {
+    let gaps: Gaps = if huge_pages {
+        reading.huge_pages?
+    } else {
+        reading.small_pages
+    };
+    Some(match tlb {
+        Tlb::Kept => gaps.kept_ns,
+        Tlb::Flushed => gaps.flushed_ns,
+    })
 }

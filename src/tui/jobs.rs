@@ -41,7 +41,7 @@ impl Job {
 
     pub fn load(point: Point, news: &UnboundedSender<News>) -> Result<Self> {
         let settings = format!(
-            "load --format json --interval 200ms --rate {} --wss {}",
+            "load --demo --interval 200ms --rate {} --wss {}",
             point.syscalls_per_s, point.working_set_bytes
         );
         let switches = [

@@ -265,7 +265,7 @@ impl Session {
                     .app
                     .demo
                     .as_ref()
-                    .map(|demo| Job::load(demo.load_for(&self.app.host), &self.news))
+                    .map(|demo| Job::load(demo.point, &self.news))
                     .transpose()?;
             }
             Effect::SaveHistory => self.save_history()?,

@@ -10,7 +10,7 @@ use ratatui::style::Color;
 use super::app::{App, Effect, View};
 use super::timeline::Timeline;
 use super::views::{self, Look};
-use crate::bench::load::Reading;
+use crate::bench::demo::{Gaps, Reading};
 use crate::fixtures::{busy_sample, host, process, profile, reading, sample};
 use crate::model::counters::Group;
 use crate::model::host::KptiState;
@@ -165,19 +165,24 @@ fn calibrated_curves_and_the_demo() {
     let mut app = busy_app(KptiState::On, true);
     app.use_profile(Choice::of(profile(&app.host, 215.0, 10.0), "a test"));
     press(&mut app, "5");
-    for (key, reads_per_s) in [("d", 4e8), ("f", 3e8)] {
+    insta::assert_snapshot!("calibrated_curves", screen(&mut app, 130, 34));
+    for key in ["d", "f", "h"] {
         assert_eq!(press(&mut app, key), Some(Effect::DemoChanged));
-        let reading = |wobble: f64| Reading {
-            cpu: 1,
-            syscalls_per_s: 5e4,
-            reads_per_s: reads_per_s * wobble,
-            huge_pages_granted: false,
-        };
-        [0.99, 1.0, 1.01]
-            .into_iter()
-            .for_each(|wobble| app.demo.as_mut().unwrap().add(reading(wobble)));
     }
-    insta::assert_snapshot!(screen(&mut app, 130, 34));
+    for wobble in [0.99, 1.0, 1.01, 1.0, 1.02] {
+        let gaps = Gaps {
+            kept_ns: 20_000.0,
+            flushed_ns: 30_000.0 * wobble,
+        };
+        app.demo.as_mut().unwrap().add(Reading {
+            pid: 7,
+            cpu: 1,
+            reads_per_call: 8000,
+            small_pages: gaps,
+            huge_pages: Some(gaps),
+        });
+    }
+    insta::assert_snapshot!(screen(&mut app, 80, 24));
 }
 
 #[test]

@@ -34,13 +34,16 @@ fn a_profile_is_made_found_again_and_set_aside_when_stale() {
             .unwrap();
         text(&output.stdout) + &text(&output.stderr)
     };
-    assert!(
-        estimate("").contains("calibrated") && estimate("--profile none").contains("published")
+    assert!(estimate("").contains("calibrated"));
+    assert!(estimate("--profile none").contains("published"));
+    assert_eq!(
+        estimate(""),
+        estimate(&format!("--profile {}", default.display()))
     );
     let mut profile: Value = serde_json::from_slice(&std::fs::read(&default).unwrap()).unwrap();
     profile["host"]["kernel"] = "2.6.32".into();
     std::fs::write(&default, profile.to_string()).unwrap();
-    assert!(estimate("").contains("published") && estimate("").contains("stale"));
+    assert!(estimate("").contains("stale"));
 
     let mut interrupted = Running::start(
         kptitop("bench --quick")
@@ -53,6 +56,26 @@ fn a_profile_is_made_found_again_and_set_aside_when_stale() {
     assert_eq!(
         std::fs::read_to_string(&default).unwrap(),
         profile.to_string()
+    );
+}
+
+#[test]
+fn with_no_profile_the_host_is_timed_at_start_and_a_recording_carries_that() {
+    let folder = tempfile::tempdir().unwrap();
+    for (options, basis) in [("", "calibrated"), ("--profile none", "published")] {
+        let recording = folder.path().join(basis);
+        stdout_of(kptitop(&format!("record -d 100ms --duration 0.3 {options}")).arg(&recording));
+        let reports = json_lines(&stdout_of(kptitop("replay --format json").arg(&recording)));
+        assert_eq!(reports[0]["total"]["what_if"]["pcid"]["basis"], basis);
+    }
+}
+
+#[test]
+fn a_version_1_profile_is_still_used() {
+    let options = "estimate --syscalls 50k --format json --profile tests/formats/profile-v1.json";
+    assert_eq!(
+        json_lines(&stdout_of(&mut kptitop(options)))[0]["basis"],
+        "calibrated"
     );
 }
 

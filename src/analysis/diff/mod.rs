@@ -10,10 +10,9 @@ pub use movers::{Pair, ProcessMove, SyscallMove};
 pub use summary::{Summarizer, Summary};
 pub use work::Work;
 
-use crate::cost::{Basis, Span};
-use crate::model::host::{HostChange, KptiState};
+use crate::cost::Span;
+use crate::model::host::HostChange;
 use crate::model::sample::Source;
-use crate::model::value::number;
 use crate::text::human::{count, percent, printable};
 
 /// Two runs of one load differ by this much for no reason that a recording shows, so a smaller
@@ -86,6 +85,16 @@ impl Diff {
             }
             None => diff.judge_without_unit(cpus, kpti_loss),
         };
+        let is_misfit = [before, after]
+            .iter()
+            .any(|side| side.report.published_misfit.is_some());
+        if is_misfit && diff.kpti_change().is_some() {
+            diff.verdict +=
+                " The published figures don't fit this host, so KPTI's part is likely far larger.";
+            if diff.cause == Cause::Unexplained {
+                diff.cause = Cause::CannotTell;
+            }
+        }
         if partial.contains(&true) {
             diff.verdict += " A recording made without a probe has only reads and writes, so its syscalls and KPTI cost are partial.";
         }
@@ -246,6 +255,10 @@ impl Diff {
         let (cause, blame) = match (kpti_change, program) {
             (Some(change), None) => (Cause::Kpti, format!("KPTI is the likely cause: {change}.")),
             (_, Some(program)) => (Cause::Program, program),
+            (None, None) if self.kpti_change().is_some() => (
+                Cause::Unexplained,
+                "The syscalls are much the same, though KPTI or PCID changed too.".into(),
+            ),
             (None, None) => (
                 Cause::Unexplained,
                 "The syscalls are much the same, so look at the work itself.".into(),
@@ -345,37 +358,11 @@ fn host_changes(before: &Summary, after: &Summary) -> Vec<HostChange> {
     changes
 }
 
-/// KPTI's share of busy time on each side. Where KPTI alone changed, the null syscall that each
-/// recording timed is a measurement of it, and no real entry costs less.
+/// KPTI's share of busy time on each side, as that side's table shows it.
 fn kpti_losses(before: &Summary, after: &Summary) -> Option<[Span; 2]> {
-    /// A null syscall can understate a real program's cost per entry by this much.
-    const MOST_OVER_NULL: f64 = 4.0;
-    let loss = |side: &Summary, other: &Summary| {
+    let [before, after] = [before, after].map(|side| {
         let estimate = side.report.total.kpti.as_ref().ok()?;
-        let modelled = estimate.loss_pct.unwrap_or_default() * 0.01;
-        let is_pair = (side.host.kpti, other.host.kpti) == (KptiState::On, KptiState::Off)
-            && side.host.cost_changes(&other.host).is_empty();
-        let added_ns = side
-            .null_syscall_ns
-            .zip(other.null_syscall_ns)
-            .map(|(on, off)| on - off);
-        let entries_per_s = side
-            .report
-            .total
-            .entries_per_busy_s(side.report.cpu_count())
-            .filter(|_| number(&side.report.total.busy_pct) > Some(0.0));
-        Some(
-            match added_ns
-                .zip(entries_per_s)
-                .filter(|_| is_pair && estimate.basis != Basis::Paired)
-            {
-                Some((added_ns, per_s)) => (Span::new(0.8, 1.0, MOST_OVER_NULL)
-                    * (added_ns * per_s / 1e9))
-                    .zip(modelled, f64::max)
-                    .map(|loss| loss.min(0.97)),
-                None => modelled,
-            },
-        )
-    };
-    Some([loss(before, after)?, loss(after, before)?])
+        Some(estimate.loss_pct.unwrap_or_default() * 0.01)
+    });
+    Some([before?, after?])
 }

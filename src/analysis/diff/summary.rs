@@ -7,8 +7,9 @@ use rustc_hash::FxHashMap;
 use crate::analysis::report::Report;
 use crate::cost::CostModel;
 use crate::estimate::merge::{Match, Merger};
+use crate::model::entry::Entry;
 use crate::model::host::Host;
-use crate::model::profile::{Profile, median};
+use crate::model::profile::{Profile, Timing, median};
 use crate::model::sample::{ProcessSample, Sample};
 
 /// CPU time and the work done in it, over one interval.
@@ -103,6 +104,17 @@ impl Summarizer {
         self.null_syscall_ns
             .extend(sample.probe.null_syscall_ns.map(f64::from));
         self.merger.add(sample);
+    }
+
+    /// For a recording that carries no profile: the null syscall that its probe timed.
+    pub fn timed_profile(&self, host: &Host) -> Option<Profile> {
+        let ns = median(self.null_syscall_ns.clone()).filter(|ns| *ns > 0.0)?;
+        let mut profile = Profile::new(host, 0);
+        profile.at_start = true;
+        profile
+            .entries
+            .insert(Entry::Null, Timing { ns, noise_pct: 0.0 });
+        Some(profile)
     }
 
     pub fn finish(self, host: &Host, profile: Option<&Profile>) -> Summary {

@@ -1,5 +1,6 @@
 use super::*;
 use crate::fixtures::{host, process, sample};
+use crate::model::host::KptiState;
 use crate::model::sample::ProcessSample;
 
 /// Ten seconds of one process, whose CPU time wobbles by a few percent.

@@ -3,7 +3,7 @@
 use super::pricing::{Bill, Pricer, Shares};
 use super::{Probe, Process, Report, Row, Subject};
 use crate::analysis::counters::CounterReader;
-use crate::cost::{CostModel, Workload};
+use crate::cost::{CostModel, Workload, misfit};
 use crate::model::entry::Entry;
 use crate::model::host::Host;
 use crate::model::reason::Reason;
@@ -54,23 +54,35 @@ impl Report {
         );
         pricer.fill(&mut total, shares.map(|shares| (bill, shares)));
 
-        let walk_factor = bill.today_ns.mid / pricer.total.today_ns.mid.max(f64::MIN_POSITIVE);
+        total.workload = pricer.whole_workload(busy_ns).map(Box::new);
+
+        // Walk cycles are counted for the CPUs, so they move every process's estimate alike.
+        let walk_factor = match pricer.total.today_ns.mid {
+            0.0 => 1.0,
+            unweighed_ns => bill.today_ns.mid / unweighed_ns,
+        };
         for (row, priced) in &mut processes {
-            let adjusted = |(bill, shares): (Bill, Shares)| {
-                (
-                    pricer.with_today(bill, bill.today_ns.mid * walk_factor),
-                    shares,
-                )
-            };
-            pricer.fill(row, priced.clone().map(adjusted));
+            if let Ok((bill, _)) = priced {
+                *bill = pricer.with_today(*bill, bill.today_ns.mid * walk_factor);
+            }
+            for rate in &mut row.syscalls {
+                rate.cost_cpu_pct *= walk_factor;
+            }
+            pricer.fill(row, priced.clone());
         }
+        let timed_null_ns = sample.probe.null_syscall_ns.map(f64::from);
         let lead = pricer.lead;
         Self {
             end_unix_ms: sample.end_unix_ms,
             interval_s: elapsed_ns / 1e9,
             scope: sample.scope.clone(),
             lead,
-            causes: pricer.causes(total.cost_cpu_pct(lead).unwrap_or(0.0)),
+            published_misfit: timed_null_ns
+                .filter(|_| model.null_syscall_ns.is_none())
+                .and_then(misfit),
+            causes: pricer
+                .breakdown
+                .causes(total.cost_cpu_pct(lead).unwrap_or(0.0)),
             cpus: builder.cpu_rows(&pricer, bill),
             processes: super::group::dearest_first(
                 processes.into_iter().map(|(row, _)| row).collect(),
@@ -150,8 +162,7 @@ impl Builder<'_> {
             .cpu_ns
             .filter(|ns| *ns > 0)
             .map_or(self.elapsed_ns, |ns| ns as f64);
-        let (bill, syscalls) = pricer.count_process(process, busy_ns);
-        row.syscalls = syscalls;
+        let bill = pricer.count_process(process, busy_ns, &mut row);
         let idle = process
             .cpu_ns
             .is_none_or(|ns| (ns as f64) < IDLE_PROCESS_SHARE * self.elapsed_ns);

@@ -9,10 +9,10 @@ mod tests;
 use std::borrow::Cow;
 
 pub use group::GroupBy;
+pub use pricing::Breakdown;
 
 use crate::analysis::counters::Counters;
-use crate::cost::Estimate;
-use crate::model::entry::{Entry, PerEntry};
+use crate::cost::{Estimate, Workload};
 use crate::model::host::{KptiState, Tlb};
 use crate::model::reason::Reason;
 use crate::model::sample::{Identity, Scope, Source, WorkingSet};
@@ -31,6 +31,8 @@ pub struct Report {
     pub threads: Vec<Row>,
     /// The leading estimate of the total, by cause.
     pub causes: Causes,
+    /// How many times slower the host is than the published ones, if it is priced as one of them.
+    pub published_misfit: Option<f64>,
     pub probe: Probe,
     /// Why `processes` is not all of them, if it isn't.
     pub processes_missing: Option<Reason>,
@@ -61,20 +63,6 @@ pub struct Causes {
     pub faults_cpu_pct: f64,
     pub interrupts_cpu_pct: f64,
     pub refill_cpu_pct: f64,
-}
-
-impl Causes {
-    /// Splits `cpu_pct` in proportion to what each kind of entry, and refill, cost.
-    pub fn sharing(cpu_pct: f64, by_entry_ns: &PerEntry<f64>, refill_ns: f64) -> Self {
-        let scale = cpu_pct / (by_entry_ns.sum() + refill_ns).max(1.0);
-        Self {
-            syscalls_cpu_pct: by_entry_ns.syscalls() * scale,
-            switches_cpu_pct: by_entry_ns[Entry::Switch] * scale,
-            faults_cpu_pct: by_entry_ns[Entry::Fault] * scale,
-            interrupts_cpu_pct: by_entry_ns[Entry::Interrupt] * scale,
-            refill_cpu_pct: refill_ns * scale,
-        }
-    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -146,10 +134,12 @@ pub struct Row {
     pub kpti: Cost,
     pub if_pcid: Cost,
     pub if_no_pcid: Cost,
-    /// What entering the kernel takes in all, KPTI or not, on the same scale as `busy_pct`.
+    /// The way into the kernel and out, plus all that KPTI costs today, on the same scale as `busy_pct`.
     pub entry_cpu_pct: Value,
     /// Most frequent first.
     pub syscalls: Vec<SyscallRate>,
+    /// What the model priced, for the total and for a process: it gives their curves.
+    pub workload: Option<Box<Workload>>,
 }
 
 impl Row {
@@ -167,6 +157,7 @@ impl Row {
             if_no_pcid: Err(Reason::NotForThisRow),
             entry_cpu_pct: Err(Reason::NotForThisRow),
             syscalls: Vec::new(),
+            workload: None,
         }
     }
 

@@ -1,6 +1,7 @@
 use super::*;
+use crate::cost::{CostModel, curve};
 use crate::estimate::selection::Selection;
-use crate::fixtures::{busy_sample, host, process, report, sample};
+use crate::fixtures::{busy_sample, host, process, profile, report, sample};
 use crate::model::sample::Gap;
 use crate::model::value::Quality;
 use crate::output::verdict::Verdict;
@@ -158,5 +159,50 @@ fn a_sampled_sum_is_a_lower_bound_only_where_much_was_not_seen() {
                 [quality; 2]
             );
         }
+    }
+}
+
+#[test]
+fn entry_time_holds_kptis_cost_and_the_point_lies_on_its_curve() {
+    let here = host(KptiState::On, false);
+    let model = CostModel::new(&here, Some(&profile(&here, 450.0, 22.0)));
+    let found = Report::new(&here, &model, &busy_sample());
+    for row in [&found.total, &found.processes[0], &found.cpus[0]] {
+        assert!(number(&row.entry_cpu_pct) > row.cost_cpu_pct(Lead::Today));
+    }
+    let process = &found.processes[0];
+    let per_s = process.entries_per_busy_s(1).unwrap();
+    let workload = process.workload.as_deref().unwrap();
+    let line = curve::estimated(&model, workload, per_s, Tlb::Flushed);
+    let point = line
+        .points
+        .iter()
+        .find(|point| point.per_s == per_s)
+        .unwrap();
+    assert!(close(
+        point.loss_pct,
+        process.loss_pct(Lead::Today).unwrap()
+    ));
+}
+
+#[test]
+fn interrupts_that_arrive_in_a_guest_cost_the_host_nothing() {
+    let mut hypervisor = sample(1, vec![process(7, "qemu", 100.0, &[("ioctl", 10)])]);
+    let cpu = &mut hypervisor.cpus[0];
+    cpu.interrupts = Some(100_000);
+    cpu.user_ns = 0;
+    cpu.guest_ns = Some(950_000_000);
+    let found = report(&host(KptiState::On, true), &hypervisor);
+    assert_eq!(found.causes.interrupts_cpu_pct, 0.0);
+}
+
+#[test]
+fn published_figures_on_a_far_slower_host_come_with_a_warning() {
+    let here = host(KptiState::On, false);
+    for (null_ns, is_warned) in [(450, false), (12_000, true)] {
+        let mut timed = busy_sample();
+        timed.probe.null_syscall_ns = Some(null_ns);
+        let verdict = Verdict::new(&here, &report(&here, &timed), &[]);
+        assert_eq!(verdict.cost.contains("too low"), is_warned);
     }
 }

@@ -84,6 +84,9 @@ pub struct Load {
     /// Empty the TLB at each call, as KPTI does without PCID
     #[arg(long)]
     pub flush: bool,
+    /// For the live screen: time all four combinations of --huge and --flush, and print JSON
+    #[arg(long, hide = true)]
+    pub demo: bool,
     /// Stop after this long
     #[arg(long, value_name = "TIME", value_parser = parse::duration, default_value = "5min")]
     pub duration: Duration,

@@ -6,16 +6,19 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Paragraph, Widget};
 
-use super::{demo, overview, panel, take_bottom};
+use super::{demo, panel, take_bottom};
 use crate::analysis::report::{Lead, Report, Row};
-use crate::cost::curve::{self, Curve};
+use crate::cost::curve::{self, COMBINATIONS, Curve};
 use crate::model::host::{Arch, Tlb};
 use crate::output::calibration::working_set_label;
 use crate::output::plot::{Mark, Plot, curve_color, curve_tag};
 use crate::text::human::{count, percent, printable};
 use crate::tui::app::App;
+use crate::tui::demo::Demo;
 
 const SIDE_WIDTH: u16 = 46;
+/// From this width the legend stands beside the plot.
+const WIDE: u16 = 120;
 
 struct LivePoint {
     symbol: &'static str,
@@ -27,15 +30,12 @@ struct LivePoint {
 
 impl LivePoint {
     fn of(symbol: &'static str, label: String, row: &Row, cpu_count: usize, lead: Lead) -> Self {
-        let is_idle = row
-            .cost(lead)
-            .as_ref()
-            .is_ok_and(|cost| cost.loss_pct.is_none());
+        let cost = row.cost(lead).as_ref();
         Self {
             symbol,
             label,
             at: row.entries_per_busy_s(cpu_count).zip(row.loss_pct(lead)),
-            is_idle,
+            is_idle: cost.is_ok_and(|cost| cost.loss_pct.is_none()),
         }
     }
 
@@ -59,22 +59,39 @@ impl LivePoint {
     }
 }
 
-fn published(app: &App) -> Vec<Curve> {
-    curve::published(&app.host)
-        .into_iter()
-        .filter(|curve| app.host.arch != Arch::Aarch64 || curve.tlb == Tlb::Kept)
-        .collect()
+/// The two curves that pass through a row's estimates, if it has any.
+fn curves_of(app: &App, row: &Row, cpu_count: usize) -> Option<Vec<Curve>> {
+    let workload = row.workload.as_deref()?;
+    let per_s = row
+        .entries_per_busy_s(cpu_count)
+        .filter(|per_s| *per_s > 0.0)?;
+    let mut curves = Vec::new();
+    for tlb in [Tlb::Flushed, Tlb::Kept] {
+        if let Some(loss_pct) = row.loss_pct(Lead::WhatIf(tlb)) {
+            curves.push(curve::through(&app.model, workload, tlb, (per_s, loss_pct)));
+        }
+    }
+    (!curves.is_empty()).then_some(curves)
+}
+
+/// The host's curves, or a typical program's while it is idle.
+fn host_curves(app: &App, report: Option<&Report>) -> Vec<Curve> {
+    let own = report.and_then(|report| curves_of(app, &report.total, report.cpu_count()));
+    own.unwrap_or_else(|| {
+        let mut typical = Vec::from(curve::typical(&app.model));
+        typical.retain(|curve| app.host.arch != Arch::Aarch64 || curve.tlb == Tlb::Kept);
+        typical
+    })
 }
 
 pub fn miniature(app: &App, report: &Report, area: Rect, buffer: &mut Buffer) {
-    let curves = published(app);
+    let curves = host_curves(app, Some(report));
     let mut plot = Plot::of_curves(&curves);
     plot.marks.clear();
     for curve in &curves {
-        let (text, at) = if curve.tlb == Tlb::Kept {
-            ("PCID", (6.3, -0.6))
-        } else {
-            ("no PCID", (3.1, 1.9))
+        let (text, at) = match curve.tlb {
+            Tlb::Kept => ("PCID", (6.3, -0.6)),
+            Tlb::Flushed => ("no PCID", (3.1, 1.9)),
         };
         plot.marks.push(Mark {
             at,
@@ -82,16 +99,14 @@ pub fn miniature(app: &App, report: &Report, area: Rect, buffer: &mut Buffer) {
             style: Style::new().fg(curve_color(curve, &curves)),
         });
     }
-    plot.marks.extend(
-        LivePoint::of(
-            "●you",
-            String::new(),
-            &report.total,
-            report.cpu_count(),
-            report.lead,
-        )
-        .mark(),
+    let host = LivePoint::of(
+        "●you",
+        String::new(),
+        &report.total,
+        report.cpu_count(),
+        report.lead,
     );
+    plot.marks.extend(host.mark());
     if area.height < 9 {
         plot.y.ticks.retain(|(power, _)| power % 2.0 == 0.0);
     }
@@ -101,122 +116,148 @@ pub fn miniature(app: &App, report: &Report, area: Rect, buffer: &mut Buffer) {
     );
 }
 
-pub fn draw(app: &mut App, mut area: Rect, buffer: &mut Buffer) {
+pub fn draw(app: &mut App, area: Rect, buffer: &mut Buffer) {
+    let chosen = app.chosen_row();
+    match &app.demo {
+        Some(running) => draw_demo(app, running, area, buffer),
+        None => draw_live(app, chosen.as_ref(), area, buffer),
+    }
+}
+
+fn title(app: &App, subject: &str) -> String {
+    let is_what_if = Lead::for_host(app.model.kpti, app.model.tlb) != Lead::Today;
+    let what = if is_what_if { "What-if loss" } else { "Loss" };
+    format!("{what} against entries/s per busy CPU{subject}")
+}
+
+fn draw_live(app: &App, chosen: Option<&Row>, mut area: Rect, buffer: &mut Buffer) {
+    let report = app.report();
     let mut points = Vec::new();
-    if let Some(report) = app.report() {
-        let point =
-            |symbol, label: String, row: &Row| LivePoint::of(symbol, label, row, 1, report.lead);
+    let mut owner = "host".to_owned();
+    let mut curves = host_curves(app, report.as_deref());
+    if let Some(report) = &report {
+        let lead = report.lead;
         points.push(LivePoint::of(
             "●",
-            "host".into(),
+            owner.clone(),
             &report.total,
             report.cpu_count(),
-            report.lead,
+            lead,
         ));
-        points.extend(
-            overview::dearest_cpus(&report)
-                .first()
-                .map(|row| point("C", format!("CPU {}", row.name()), row)),
-        );
-        points.extend(
-            app.chosen_row()
-                .map(|row| point("P", printable(&row.name()).into_owned(), &row)),
-        );
+        if let Some(cpu) = super::overview::dearest_cpus(report).first() {
+            points.push(LivePoint::of(
+                "C",
+                format!("CPU {}", cpu.name()),
+                cpu,
+                1,
+                lead,
+            ));
+        }
+        if let Some(row) = chosen {
+            let name = printable(&row.name()).into_owned();
+            points.push(LivePoint::of("P", name.clone(), row, 1, lead));
+            if let Some(own) = curves_of(app, row, 1) {
+                curves = own;
+                owner = name;
+            }
+        }
     }
-    let profile = app
-        .calibration
-        .as_ref()
-        .map_or(app.profile.profile.as_ref(), |calibration| {
-            calibration.so_far.as_ref()
-        });
+    let mut labels: Vec<String> = curves
+        .iter()
+        .map(|it| format!("{owner}, {}", it.label()))
+        .collect();
+
+    let profile = match &app.calibration {
+        Some(calibration) => calibration.so_far.as_ref(),
+        None => app.profile.profile.as_ref(),
+    };
     let sets = profile.map(curve::working_sets).unwrap_or_default();
     let set = sets.get(app.curve_choice % sets.len().max(1)).copied();
-    let mut curves = profile
-        .zip(set)
-        .map(|(profile, set)| curve::calibrated(profile, set))
-        .unwrap_or_default();
-    curves.extend(published(app));
+    if let Some((profile, set)) = profile.zip(set) {
+        let swept = curve::swept(profile, set);
+        labels.extend(swept.iter().map(Curve::label));
+        curves.extend(swept);
+    }
 
-    let curve_line = |(at, curve): (usize, &Curve)| {
-        Line::from(vec![
-            Span::styled(
-                format!(" {} ", curve_tag(at)),
-                Style::new().fg(curve_color(curve, &curves)).bold(),
-            ),
-            curve.label().into(),
-        ])
-    };
-    let curve_lines: Vec<Line> = curves.iter().enumerate().map(curve_line).collect();
-    let point_lines: Vec<Line> = points.iter().map(LivePoint::legend).collect();
-    if area.width >= 120 {
-        let [left, mut side] =
+    let mut legend = curve_legend(&curves, labels);
+    legend.extend(points.iter().map(LivePoint::legend));
+    if area.width >= WIDE {
+        let [left, side] =
             Layout::horizontal([Constraint::Fill(1), Constraint::Length(SIDE_WIDTH)]).areas(area);
         area = left;
-        if let Some(running) = &app.demo {
-            demo::draw(
-                &app.host,
-                running,
-                take_bottom(&mut side, demo::HEIGHT + 3),
-                buffer,
-            );
-        }
-        Paragraph::new(
-            [
-                curve_lines,
-                vec![Line::default()],
-                point_lines,
-                explanation(set.is_some()),
-            ]
-            .concat(),
-        )
-        .render(panel("Legend", side, buffer), buffer);
-    } else if let Some(running) = &app.demo {
-        demo::draw(
-            &app.host,
-            running,
-            take_bottom(&mut area, demo::HEIGHT),
-            buffer,
-        );
+        legend.extend(explanation(set.is_some()));
+        Paragraph::new(legend).render(panel("Legend", side, buffer), buffer);
     } else {
-        let legend = [curve_lines, point_lines].concat();
         let (first, second) = legend.split_at(legend.len().div_ceil(2));
-        let [left, right] = Layout::horizontal([Constraint::Fill(1); 2])
-            .areas(take_bottom(&mut area, first.len() as u16));
+        let below = take_bottom(&mut area, first.len() as u16);
+        let [left, right] = Layout::horizontal([Constraint::Fill(1); 2]).areas(below);
         Paragraph::new(first.to_vec()).render(left, buffer);
         Paragraph::new(second.to_vec()).render(right, buffer);
     }
-    let what = if app
-        .report()
-        .is_some_and(|report| report.lead != Lead::Today)
-    {
-        "What-if loss"
-    } else {
-        "Loss"
-    };
-    let set = set.map_or(String::new(), |set| {
-        format!(", with {}", working_set_label(set))
+    let subject = set.map_or(String::new(), |set| {
+        format!("; bench with {}", working_set_label(set))
     });
     let mut plot = Plot::of_curves(&curves);
     plot.marks.extend(points.iter().filter_map(LivePoint::mark));
-    plot.render(
-        panel(
-            &format!("{what} against entries/s per busy CPU{set}"),
-            area,
-            buffer,
-        ),
-        buffer,
-    );
+    plot.render(panel(&title(app, &subject), area, buffer), buffer);
 }
 
-fn explanation(calibrated: bool) -> Vec<Line<'static>> {
-    let lines: &[&str] = match calibrated {
+fn curve_legend(curves: &[Curve], labels: Vec<String>) -> Vec<Line<'static>> {
+    let mut lines = Vec::new();
+    for (at, (curve, label)) in curves.iter().zip(labels).enumerate() {
+        let style = Style::new().fg(curve_color(curve, curves)).bold();
+        let tag = Span::styled(format!(" {} ", curve_tag(at)), style);
+        lines.push(Line::from(vec![tag, label.into()]));
+    }
+    lines
+}
+
+fn explanation(has_sweep: bool) -> Vec<Line<'static>> {
+    let lines: &[&str] = match has_sweep {
         true => &[
             "",
+            " The benchmark's curves:",
             " measured: this host does it, and was timed",
             " emulated: timed with a forced TLB flush",
-            " modelled: from published switch costs",
+            " modelled: from the price of the switches",
+            " An upright stroke is a point lost in noise.",
         ],
         false => &["", " b times this host and adds its own curves."],
     };
     lines.iter().map(|line| Line::from(*line).dim()).collect()
+}
+
+/// The model's curves for the demo's load, from the refill that it times, with its point on one.
+fn draw_demo(app: &App, running: &Demo, mut area: Rect, buffer: &mut Buffer) {
+    demo::draw(app, running, take_bottom(&mut area, demo::HEIGHT), buffer);
+    let mut curves = Vec::new();
+    let mut point = LivePoint {
+        symbol: "●demo",
+        label: String::new(),
+        at: None,
+        is_idle: false,
+    };
+    for (tlb, huge_pages) in COMBINATIONS {
+        let mut curve = Curve {
+            tlb,
+            huge_pages: Some(huge_pages),
+            origin: curve::origin_on(&app.host, tlb),
+            points: Vec::new(),
+        };
+        if let Some(timed) = running.timed_refill(huge_pages) {
+            let workload = app.model.timed_workload(timed, 1e9);
+            let per_s = workload.entries.sum();
+            curve.points = curve::estimated(&app.model, &workload, per_s, tlb).points;
+            if (tlb, huge_pages) == running.chosen() {
+                point.at = Some((per_s, curve::loss_pct(&app.model, &workload, tlb)));
+            }
+        }
+        curves.push(curve);
+    }
+    let mut plot = Plot::of_curves(&curves);
+    if let Some((mut mark, (_, loss_pct))) = point.mark().zip(point.at) {
+        mark.text += &format!(" {}%", percent(loss_pct));
+        plot.marks.push(mark);
+    }
+    plot.render(panel(&title(app, ", for the demo"), area, buffer), buffer);
 }

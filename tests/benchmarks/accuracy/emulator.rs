@@ -1,0 +1,190 @@
+//! Real KPTI in QEMU: programs are timed on boots with it and without, and kptitop watches them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::score::{
+    Half, Range, Score, kept_rounds, loss_pct, median_range, new_round, read_json, replay,
+};
+use crate::support::guest::Guest;
+use crate::support::number;
+
+const HOST_PROGRAMS: [&str; 12] = [
+    "dd",
+    "cat",
+    "redis-server",
+    "redis-benchmark",
+    "sqlite3",
+    "find",
+    "tar",
+    "perl",
+    "grep",
+    "cp",
+    "mawk",
+    "bash",
+];
+
+/// Each does a fixed amount of work and keeps the one CPU busy.
+fn programs(half: Half) -> [(&'static str, &'static str); 6] {
+    match half {
+        Half::BuiltOn => [
+            (
+                "dd",
+                "/host/dd if=/dev/zero of=/tmp/dd bs=512 count=20000 status=none",
+            ),
+            ("redis", "/host/redis-benchmark -q -t set -n 2500 -c 8"),
+            ("sqlite", "rm -f /tmp/db; /host/sqlite3 /tmp/db </tmp/sql"),
+            ("find", "/host/find $(yes /tmp/tree | head -n 16) -size +9"),
+            (
+                "fork",
+                "i=0; while [ $i -lt 100 ]; do /bin/true; i=$((i+1)); done",
+            ),
+            (
+                "perl",
+                r#"/host/perl -e 'for (1..20000) { $l = "item $_"; $l =~ s/(\d+)/<$1>/; syswrite STDOUT, $l }'"#,
+            ),
+        ],
+        Half::HeldOut => [
+            (
+                "tar",
+                "/host/tar --hard-dereference -cf /tmp/tar -C /tmp tree tree tree",
+            ),
+            (
+                "pipe",
+                "/host/dd if=/dev/zero bs=256 count=8000 status=none | /host/cat",
+            ),
+            (
+                "grep",
+                "/host/grep -rc needle $(yes /tmp/tree | head -n 4) || true",
+            ),
+            ("cp", "/host/cp -r /tmp/tree /tmp/copy; rm -r /tmp/copy"),
+            (
+                "awk",
+                r#"/host/mawk 'BEGIN { for (i = 0; i < 30000; i++) { printf "%d %s\n", i, toupper("row" i); fflush() } }'"#,
+            ),
+            (
+                "bash",
+                r#"/host/bash -c 'for ((i = 0; i < 2500; i++)); do echo "row $i" >/tmp/row; done'"#,
+            ),
+        ],
+    }
+}
+
+const SET_UP: &str = r#"
+exec >/dev/null
+for d in $(seq 10); do mkdir -p /tmp/tree/$d; for f in $(seq 100); do echo $f >/tmp/tree/$d/$f; done; done
+(echo 'create table t(a,b);'; for i in $(seq 500); do echo "insert into t values($i, 'row $i');"; done) >/tmp/sql
+kptitop bench --quick -o profile.json 2>/dev/null
+/host/redis-server --save '' --bind 127.0.0.1 --hz 1 &
+sleep 1
+now() { cut -d' ' -f1 /proc/uptime; }
+time_runs() { for n in 1 2 3; do a=$(now); run; echo $a $(now) >>$1.times; done; }
+# The recording is of the whole guest, since Redis's server is not the command's child.
+record_runs() {
+    while [ ! -e /tmp/stop ]; do run; done &
+    loop=$!
+    kptitop record 2>/dev/null $1.kpti --duration 3
+    touch /tmp/stop; wait $loop; rm /tmp/stop
+}
+"#;
+
+pub fn measure(round: &str) {
+    let kept = new_round("emulator", round);
+    for kpti in ["off", "on"] {
+        let mut script = SET_UP.to_owned();
+        for (name, command) in [Half::BuiltOn, Half::HeldOut]
+            .into_iter()
+            .flat_map(programs)
+        {
+            script += &format!("run() {{ ({command}) }}\ntime_runs {name}\n");
+            if kpti == "on" {
+                script += &format!("record_runs {name}\n");
+            }
+        }
+        let mut guest = Guest {
+            cpus: 1,
+            time_limit_s: 900,
+            ..Guest::x86("6.1", &format!("pti={kpti}"))
+        };
+        for name in HOST_PROGRAMS {
+            guest.add_program(name);
+        }
+        eprintln!("round {round}: a boot with pti={kpti}");
+        let results = guest.run(&script);
+        for file in fs::read_dir(results.0.path()).unwrap().flatten() {
+            let name = format!("{kpti}-{}", file.file_name().display());
+            fs::copy(file.path(), kept.join(name)).unwrap();
+        }
+    }
+}
+
+/// The best run of any boot, which is the one that the emulator's neighbours disturbed least.
+fn best_time_s(rounds: &[PathBuf], kpti: &str, program: &str) -> f64 {
+    let mut best_s = f64::MAX;
+    for round in rounds {
+        let times = fs::read_to_string(round.join(format!("{kpti}-{program}.times"))).unwrap();
+        for (from, to) in times.lines().filter_map(|line| line.split_once(' ')) {
+            best_s = best_s.min(to.parse::<f64>().unwrap() - from.parse::<f64>().unwrap());
+        }
+    }
+    best_s
+}
+
+/// The guest's loss in a recording's last whole second.
+fn estimate(recording: &Path, profile: Option<&Path>) -> Range {
+    let reports = replay(recording, profile);
+    let last = reports
+        .iter()
+        .rfind(|report| number(&report["interval_s"]) > 0.9);
+    loss_pct(&last.unwrap()["total"]["kpti"])
+}
+
+/// The round's two profiles, joined as `bench --baseline` joins them.
+fn paired_profile(round: &Path) -> PathBuf {
+    let mut profile: Value = read_json(&round.join("on-profile.json"));
+    profile["baseline"] = read_json(&round.join("off-profile.json"));
+    let path = round.join("paired.json");
+    fs::write(&path, profile.to_string()).unwrap();
+    path
+}
+
+/// Each round is priced by its own profiles, as a user's would be, and the median round is shown.
+pub fn report(half: Half) {
+    let rounds = kept_rounds("emulator");
+    if rounds.is_empty() {
+        return;
+    }
+    println!(
+        "\nIn the emulator, {}, in percent of throughput lost:\n",
+        half.title()
+    );
+    println!("| program | truth | paired | one boot | with no `bench` |\n|---|---|---|---|---|");
+    let mut scores: [Score; 3] = Default::default();
+    for (name, _) in programs(half) {
+        let [off_s, on_s] = ["off", "on"].map(|kpti| best_time_s(&rounds, kpti, name));
+        let truth = 100.0 * (1.0 - off_s / on_s);
+        let mut estimates: [Vec<Range>; 3] = Default::default();
+        for round in &rounds {
+            let recording = round.join(format!("on-{name}.kpti"));
+            let profiles = [
+                Some(paired_profile(round)),
+                Some(round.join("on-profile.json")),
+                None,
+            ];
+            for (found, profile) in estimates.iter_mut().zip(profiles) {
+                found.push(estimate(&recording, profile.as_deref()));
+            }
+        }
+        print!("| {name} | {truth:.0} |");
+        for (score, found) in scores.iter_mut().zip(&estimates) {
+            print!(" {} |", score.add(truth, median_range(found)));
+        }
+        println!();
+    }
+    println!();
+    for (score, title) in scores.iter().zip(["Paired", "One boot", "With no bench"]) {
+        score.print(title);
+    }
+}

@@ -123,7 +123,7 @@ impl Column {
                     tiny if tiny.starts_with('<') => tiny,
                     text => format!("{}{text}", figure.quality.mark()),
                 },
-                Err(why) if why == Reason::Idle => "idle".into(),
+                Err(Reason::Idle) => "idle".into(),
                 Err(_) => "-".into(),
             },
         }

@@ -44,6 +44,12 @@ fn assert_diff_blames_kpti(off: &Results, on: &Results) {
     ))
     .remove(0);
     assert_eq!(diff["cause"], "kpti", "{diff}");
+    // With no bench, the timing at start must find the emulator's price, far above the published.
+    let table_loss = number(&diff["total"]["kpti_loss_pct"]["after"]) / 100.0;
+    assert!(table_loss > 0.25, "{diff}");
+    let cost_ratio = 1.0 + number(&diff["cpu_per_work_change_pct"]) / 100.0;
+    let explained_pct = (100.0 * table_loss * cost_ratio / (cost_ratio - 1.0)).min(100.0);
+    assert_near(number(&diff["kpti_explains_pct"]), explained_pct, 1.0);
 }
 
 #[test]
@@ -71,6 +77,8 @@ fn on_linux_6_1_the_same_holds_and_two_boots_give_a_paired_profile() {
         kptitop bench --quick --baseline /off.json -o paired.json
         kptitop estimate --syscalls 20k --profile paired.json --format json >estimate
         kptitop bench --baseline paired.json 2>kpti-on
+        kptitop estimate --syscalls 20k --profile none 2>misfit
+        kptitop trial no-pcid -- true 2>trial
         sed 's/\"spectre_v1\": \".*\"/\"spectre_v1\": \"Vulnerable\"/' /off.json >/tmp/unmitigated.json
         kptitop bench --baseline /tmp/unmitigated.json 2>unmitigated";
     let files = vec![(off.path("off.json"), "/off.json".into())];
@@ -84,6 +92,8 @@ fn on_linux_6_1_the_same_holds_and_two_boots_give_a_paired_profile() {
     assert_state(&on, "on");
     assert_diff_blames_kpti(&off, &on);
     assert_eq!(on.last("estimate")["basis"], "paired");
+    assert!(on.text("misfit").contains("don't fit this host"));
+    assert!(on.text("trial").contains("already empties the TLB"));
     assert!(
         on.text("kpti-on").contains("made with KPTI on")
             && on.text("unmitigated").contains("spectre_v1")

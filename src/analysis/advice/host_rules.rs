@@ -12,77 +12,87 @@ pub fn advise(host: &Host, report: Option<&Report>) -> Vec<Advice> {
         .collect()
 }
 
+const SHOW_FLAGS: &str = "grep -o -w -e pcid -e invpcid /proc/cpuinfo | sort -u";
+
+/// Why a host lacks PCID, and how it could get it.
+struct Cure {
+    id: &'static str,
+    action: &'static str,
+    evidence: &'static str,
+    command: &'static str,
+}
+
+fn cure_for(host: &Host) -> Cure {
+    let hidden = Cure {
+        id: "pcid_hidden",
+        action: "Have the hypervisor expose PCID",
+        evidence: "cpuinfo has no pcid flag. Ask for a newer virtual CPU or instance type.",
+        command: SHOW_FLAGS,
+    };
+    match host.hypervisor.as_deref() {
+        _ if host.has_boot_option("nopcid") => Cure {
+            id: "pcid_switched_off",
+            action: "Boot without nopcid",
+            evidence: "The boot option nopcid turns PCID off.",
+            command: "grep -rn nopcid /etc/default/grub* /proc/cmdline",
+        },
+        _ if host.pcid_unused => Cure {
+            id: "pcid_unused",
+            action: "Move to kernel 4.14 or later for PCID",
+            evidence: "The CPU has PCID, but kernels before 4.14 use it only with a backport, and \
+                       this one shows no sign of it.",
+            command: "uname -r",
+        },
+        Some("Xen PV") => Cure {
+            action: "Move from Xen PV to HVM for PCID",
+            evidence: "cpuinfo has no pcid flag. Xen PV gives guests none, and isolates them \
+                       itself; HVM and PVH guests get it.",
+            ..hidden
+        },
+        Some("VMware") => Cure {
+            action: "Have VMware expose PCID",
+            evidence: "cpuinfo has no pcid flag. Raise the virtual hardware to version 11 or \
+                       later, and the EVC mode to Haswell or later.",
+            ..hidden
+        },
+        Some(name) if name.contains("KVM") || name.contains("QEMU") => Cure {
+            evidence: "cpuinfo has no pcid flag. Generic QEMU CPU models hide it. On the \
+                       hypervisor, use -cpu host, or add +pcid,+invpcid to the model.",
+            command: "virsh dumpxml GUEST | grep -A4 '<cpu'",
+            ..hidden
+        },
+        Some(_) => hidden,
+        None => Cure {
+            id: "pcid_absent",
+            action: "Move to a CPU with PCID",
+            evidence: "cpuinfo has no pcid flag: the CPU predates it, or its microcode needs an \
+                       update.",
+            command: SHOW_FLAGS,
+        },
+    }
+}
+
 fn missing_pcid(host: &Host, report: Option<&Report>) -> Option<Advice> {
-    const SHOW_FLAGS: &str = "grep -o -w -e pcid -e invpcid /proc/cpuinfo | sort -u";
-    let hypervisor = host.hypervisor.as_deref();
-    let is_xen_pv = hypervisor == Some("Xen PV");
+    let is_xen_pv = host.hypervisor.as_deref() == Some("Xen PV");
     if host.tlb() == Tlb::Kept || (host.kpti == KptiState::Off && !is_xen_pv) {
         return None;
     }
-    let hidden = |action, cure: &str, command| {
-        (
-            "pcid_hidden",
-            action,
-            format!("cpuinfo has no pcid flag. {cure}"),
-            command,
-        )
-    };
-    let (id, action, evidence, command) = match hypervisor {
-        _ if host.has_boot_option("nopcid") => (
-            "pcid_switched_off",
-            "Boot without nopcid",
-            "The boot option nopcid turns PCID off.".into(),
-            "grep -rn nopcid /etc/default/grub* /proc/cmdline",
-        ),
-        _ if host.pcid_unused => {
-            let evidence = "The CPU has PCID, but kernels before 4.14 use it only with a backport, and this one shows no sign of it.";
-            (
-                "pcid_unused",
-                "Move to kernel 4.14 or later for PCID",
-                evidence.into(),
-                "uname -r",
-            )
-        }
-        _ if is_xen_pv => hidden(
-            "Move from Xen PV to HVM for PCID",
-            "Xen PV gives guests none, and isolates them itself; HVM and PVH guests get it.",
-            SHOW_FLAGS,
-        ),
-        Some("VMware") => hidden(
-            "Have VMware expose PCID",
-            "Raise the virtual hardware to version 11 or later, and the EVC mode to Haswell or later.",
-            SHOW_FLAGS,
-        ),
-        Some(name) if name.contains("KVM") || name.contains("QEMU") => hidden(
-            "Have the hypervisor expose PCID",
-            "Generic QEMU CPU models hide it. On the hypervisor, use -cpu host, or add +pcid,+invpcid to the model.",
-            "virsh dumpxml GUEST | grep -A4 '<cpu'",
-        ),
-        Some(_) => hidden(
-            "Have the hypervisor expose PCID",
-            "Ask for a newer virtual CPU or instance type.",
-            SHOW_FLAGS,
-        ),
-        None => (
-            "pcid_absent",
-            "Move to a CPU with PCID",
-            "cpuinfo has no pcid flag: the CPU predates it, or its microcode needs an update."
-                .into(),
-            SHOW_FLAGS,
-        ),
-    };
+    let cure = cure_for(host);
     let total = report
         .filter(|_| host.kpti == KptiState::On)
         .map(|report| &report.total);
     let with_pcid = Lead::WhatIf(Tlb::Kept);
     Some(Advice {
-        id,
+        id: cure.id,
         headline: match total.and_then(|total| total.loss_pct(with_pcid)) {
-            Some(loss_pct) => format!("{action}: {}%", percent(loss_pct)),
-            None => action.into(),
+            Some(loss_pct) => format!("{}: {}%", cure.action, percent(loss_pct)),
+            None => cure.action.into(),
         },
-        evidence: format!("{evidence} Without PCID, KPTI empties the TLB at each kernel entry."),
-        command: Some(command.into()),
+        evidence: format!(
+            "{} Without PCID, KPTI empties the TLB at each kernel entry.",
+            cure.evidence
+        ),
+        command: Some(cure.command.into()),
         gain_cpu_pct: total.and_then(|total| {
             Some((total.cost_cpu_pct(Lead::Today)? - total.cost_cpu_pct(with_pcid)?).max(0.0))
         }),

@@ -13,6 +13,7 @@ mod model;
 mod output;
 mod record;
 mod sources;
+mod stacks;
 mod sys;
 mod text;
 mod tui;

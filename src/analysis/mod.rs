@@ -3,4 +3,5 @@
 pub mod advice;
 pub mod counters;
 pub mod diff;
+pub mod hotspots;
 pub mod report;

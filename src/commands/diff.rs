@@ -5,30 +5,44 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use super::args::{self, TextOrJson};
-use super::replay::{check_selection, for_each_sample, open};
+use super::replay::{check_selection, for_each_sample, open, stacks_in};
 use super::streams::{note, print};
 use crate::analysis::diff::{Diff, Summarizer, Summary};
+use crate::analysis::hotspots::comparison::{Totals, compare};
+use crate::output::stacks::{comparison_json, comparison_text};
 use crate::output::{diff, json};
 use crate::record::profiles;
 
 pub fn run(args: &args::Diff) -> Result<()> {
-    let (before, after) = (
-        summarize(&args.before, args)?,
-        summarize(&args.after, args)?,
-    );
+    let (before, spots_before) = summarize(&args.before, args)?;
+    let (after, spots_after) = summarize(&args.after, args)?;
     let (a, b) = (&before.report.scope, &after.report.scope);
     ensure!(
         a.cpus == b.cpus && a.processes.is_some() == b.processes.is_some(),
         "the recordings were narrowed differently, so their figures don't compare; narrow both alike with -p, -C or --cgroup"
     );
     let found = Diff::new(&before, &after, args.throughput);
+    if spots_before.is_empty() != spots_after.is_empty() {
+        note("only one of the recordings has stacks, so their hot spots are not compared");
+    }
+    let have_stacks = !spots_before.is_empty() && !spots_after.is_empty();
+    let changes = have_stacks.then(|| compare(&spots_before, &spots_after));
     print(&match args.format {
-        TextOrJson::Text => diff::text(&found, &before, &after),
-        TextOrJson::Json => json::line(&diff::json(&found, &before, &after)),
+        TextOrJson::Text => {
+            let spots = changes.as_deref().map(comparison_text);
+            diff::text(&found, &before, &after) + &spots.unwrap_or_default()
+        }
+        TextOrJson::Json => {
+            let mut object = diff::json(&found, &before, &after);
+            if let Some(changes) = &changes {
+                object["hot_spots"] = comparison_json(changes);
+            }
+            json::line(&object)
+        }
     })
 }
 
-fn summarize(path: &Path, args: &args::Diff) -> Result<Summary> {
+fn summarize(path: &Path, args: &args::Diff) -> Result<(Summary, Totals)> {
     let mut recording = open(path)?;
     let header = recording.header.clone();
     let profile = match args.profile.as_deref() {
@@ -49,7 +63,11 @@ fn summarize(path: &Path, args: &args::Diff) -> Result<Summary> {
     let selection = args.only.selection(&header.host)?;
     check_selection(path, &mut recording, &selection)?;
     let mut summarizer = Summarizer::new();
+    let mut spots = Totals::default();
     for_each_sample(path, &mut recording, &selection, |sample| {
+        if let Some(capture) = stacks_in(&sample, &selection) {
+            spots.add(&capture);
+        }
         summarizer.add(sample);
         Ok(())
     })?;
@@ -64,5 +82,5 @@ fn summarize(path: &Path, args: &args::Diff) -> Result<Summary> {
             .timed_profile(&header.host)
             .filter(|_| !is_published)
     });
-    Ok(summarizer.finish(&header.host, profile.as_ref()))
+    Ok((summarizer.finish(&header.host, profile.as_ref()), spots))
 }

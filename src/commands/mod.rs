@@ -10,9 +10,11 @@ mod manual;
 mod profile_choice;
 mod progress;
 mod record;
+mod record_stacks;
 mod replay;
 mod serve;
 mod setup;
+mod stacks;
 mod stat;
 mod stat_command;
 mod streams;
@@ -126,6 +128,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         })),
         Some(Command::Stat(args)) if args.command.is_empty() => on_event_loop(stat::run(args)),
         Some(Command::Stat(args)) => return on_event_loop(stat_command::run(args)),
+        Some(Command::Stacks(args)) => return stacks::run(args),
         Some(Command::Check(args)) => check::run(&args),
         Some(Command::Estimate(args)) => estimate::run(&args),
         Some(Command::Bench(args)) => bench::run(&args),

@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use anyhow::{Context, Result, anyhow};
 
 use super::args::Record;
+use super::record_stacks::StackRecorder;
 use super::setup::{BadUsage, Setup};
 use super::streams::note;
 use crate::model::sample::{Gap, Source};
@@ -24,6 +25,10 @@ pub async fn run(args: Record) -> Result<()> {
     });
     setup.settings.interval = interval.max(std::time::Duration::from_millis(10));
     let name = args.file.display();
+    let mut stacks = args
+        .stacks
+        .then(|| StackRecorder::new(&mut setup))
+        .transpose()?;
     // The sources open first, so that a failure there overwrites nothing.
     let mut sampler = setup.start()?;
     let file = Target::open(&args.file, None)
@@ -41,7 +46,11 @@ pub async fn run(args: Record) -> Result<()> {
     note(&format!("recording to {name}; Ctrl-C stops"));
     let mut left = args.duration.unwrap_or(std::time::Duration::MAX);
     while left > interval / 4 {
-        let Ok(sample) = sampler.next().await? else {
+        let next = match &mut stacks {
+            Some(stacks) => stacks.next_sample(&mut sampler, left, interval).await?,
+            None => sampler.next().await?.ok(),
+        };
+        let Some(sample) = next else {
             break;
         };
         if recorder.samples == 0 && sample.probe.source == Source::Proc {

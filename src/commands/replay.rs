@@ -4,12 +4,17 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::args::Replay;
+use super::args::{Replay, StackFormat};
 use super::profile_choice::named_profile;
+use super::setup::BadUsage;
+use super::stacks::{Printing, format_of};
 use super::streams::{Sink, note};
+use crate::analysis::hotspots::merge::Merged;
+use crate::cost::CostModel;
 use crate::estimate::selection::Selection;
 use crate::model::sample::Sample;
-use crate::output::batch::Batch;
+use crate::model::stacks::Capture;
+use crate::output::batch::{Batch, Format};
 use crate::record::profiles::Choice;
 use crate::record::{Damage, Recording};
 
@@ -85,7 +90,8 @@ pub async fn run(args: Replay) -> Result<()> {
         (Some(path), _) => named_profile(path, &host)?,
     };
     let printing = &args.printing;
-    let wants_print = printing.format.is_some()
+    let wants_print = args.stacks.is_some()
+        || printing.format.is_some()
         || printing.per_cpu
         || printing.top.is_some()
         || printing.output.is_some();
@@ -108,9 +114,101 @@ pub async fn run(args: Replay) -> Result<()> {
         !printing.output.as_deref().is_some_and(is_recording),
         "-o names the recording itself, which would be lost"
     );
-    let mut sink = Sink::file_or(printing.output.as_deref(), Sink::stdout())?;
-    let mut batch = Batch::new(&host, profile.profile.as_ref(), printing.options());
-    for_each_sample(&args.file, &mut recording, &selection, |sample| {
-        sink.emit(batch.interval(&sample)?)
-    })
+    if args.stacks.is_some() {
+        print_stacks(&args, &mut recording, &selection, &profile)
+    } else {
+        print_samples(&args, &mut recording, &selection, &profile)
+    }
+}
+
+/// A sample's stacks, narrowed as the sample was. They don't say which CPU they came from.
+pub fn stacks_in(sample: &Sample, selection: &Selection) -> Option<Capture> {
+    let capture = sample
+        .stacks
+        .as_ref()
+        .filter(|_| selection.cpus.is_none())?;
+    Some(capture.narrowed(selection.pids.as_deref(), selection.cgroup.as_deref()))
+}
+
+/// In JSON a sample's stacks are a member of its row. In text they are added up after the last row.
+fn print_samples(
+    args: &Replay,
+    recording: &mut Recording,
+    selection: &Selection,
+    profile: &Choice,
+) -> Result<()> {
+    let host = recording.header.host.clone();
+    let model = CostModel::new(&host, profile.profile.as_ref());
+    let options = args.printing.options();
+    let output = args.printing.output.as_deref();
+    let render = |format, capture| {
+        Printing {
+            format,
+            top: None,
+            output,
+        }
+        .render(&host, &model, capture)
+    };
+    let mut sink = Sink::file_or(output, Sink::stdout())?;
+    let mut batch = Batch::new(&host, profile.profile.as_ref(), options);
+    let mut merged = Merged::default();
+    for_each_sample(&args.file, recording, selection, |sample| {
+        let mut printed = batch.interval(&sample)?;
+        match (stacks_in(&sample, selection), options.format) {
+            (Some(capture), Format::Text) => merged.add(&capture),
+            (Some(capture), Format::Json) => {
+                let row = printed.data.trim_end();
+                let members = row.strip_suffix('}').unwrap_or(row);
+                let stacks = render(StackFormat::Json, capture);
+                printed.data = format!("{members},\"stacks\":{}}}\n", stacks.trim_end());
+            }
+            _ => {}
+        }
+        sink.emit(printed)
+    })?;
+    match merged.finish() {
+        Some(capture) => sink.write(&format!("\n{}", render(StackFormat::Text, capture))),
+        None => Ok(()),
+    }
+}
+
+fn print_stacks(
+    args: &Replay,
+    recording: &mut Recording,
+    selection: &Selection,
+    profile: &Choice,
+) -> Result<()> {
+    let output = args.printing.output.as_deref();
+    let format = match (args.stacks.flatten(), args.printing.format) {
+        (Some(format), None) => format,
+        (None, None) => format_of(output),
+        (None, Some(Format::Text)) => StackFormat::Text,
+        (None, Some(Format::Json)) => StackFormat::Json,
+        _ => bail!(BadUsage(
+            "name the format after --stacks: text, folded, svg or json".into()
+        )),
+    };
+    let mut merged = Merged::default();
+    for_each_sample(&args.file, recording, selection, |sample| {
+        if let Some(capture) = stacks_in(&sample, selection) {
+            merged.add(&capture);
+        }
+        Ok(())
+    })?;
+    let name = args.file.display();
+    let capture = merged
+        .finish()
+        .with_context(|| format!("{name} has no stacks; record --stacks keeps them"))?;
+    let host = &recording.header.host;
+    let top = args.printing.top;
+    Printing {
+        format,
+        top,
+        output,
+    }
+    .print(
+        host,
+        &CostModel::new(host, profile.profile.as_ref()),
+        capture,
+    )
 }

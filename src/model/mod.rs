@@ -8,6 +8,7 @@ pub mod profile;
 pub mod reason;
 pub mod sample;
 pub mod seen;
+pub mod stacks;
 pub mod status;
 pub mod syscall;
 pub mod value;

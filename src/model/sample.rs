@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::counters::{Group, Reading};
 use super::reason::Reason;
 use super::seen::{Footprint, Sampling, Seen};
+use super::stacks::Capture;
 use super::syscall::{SyscallCount, sum_calls};
 use super::value::Quality;
 
@@ -27,6 +28,8 @@ pub struct Sample {
     /// Why each missing count is missing.
     pub gaps: BTreeMap<Gap, Reason>,
     pub scope: Scope,
+    /// The capture of `record --stacks` that ended in this interval.
+    pub stacks: Option<Arc<Capture>>,
 }
 
 impl Sample {

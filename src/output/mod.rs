@@ -10,6 +10,7 @@ pub mod json;
 pub mod plot;
 pub mod prometheus;
 pub mod reasons;
+pub mod stacks;
 pub mod table;
 pub mod text;
 mod tlbstat;

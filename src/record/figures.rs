@@ -226,6 +226,7 @@ pub fn read(bytes: &[u8]) -> Result<Sample> {
     })?;
     let (mut identities, mut counts_left) = (columns.identities, MOST_SYSCALL_COUNTS);
     Ok(Sample {
+        stacks: None,
         end_unix_ms,
         elapsed_ns,
         cpus,

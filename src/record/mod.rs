@@ -8,6 +8,7 @@ mod observed;
 pub mod profiles;
 mod reader;
 mod sections;
+mod stacks;
 #[cfg(test)]
 mod tests;
 mod values;

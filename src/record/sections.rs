@@ -6,7 +6,7 @@
 use anyhow::{Context, Result};
 
 use super::values::{put, take};
-use super::{additions, figures, observed};
+use super::{additions, figures, observed, stacks};
 use crate::model::sample::Sample;
 
 /// Every sample has this section, and the others add to what it holds.
@@ -44,6 +44,11 @@ const SECTIONS: &[Section] = &[
         tag: "footprints",
         write: observed::write_footprints,
         read: observed::read_footprints,
+    },
+    Section {
+        tag: "stacks",
+        write: stacks::write,
+        read: stacks::read,
     },
 ];
 

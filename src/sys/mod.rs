@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod bpf;
+pub mod capture;
 pub mod entries;
 pub mod files;
 pub mod memory;

@@ -7,6 +7,7 @@ use ratatui::layout::Rect;
 
 use super::demo::Demo;
 use super::listing::{Listing, Topic};
+use super::stacks::Stacks;
 use super::timeline::{Point, Timeline};
 use crate::analysis::advice::{self, Advice, TrendPoint};
 use crate::analysis::report::{Report, Row};
@@ -27,20 +28,30 @@ pub enum View {
     Syscalls,
     Curve,
     Host,
+    Stacks,
 }
 
 impl View {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Overview,
         Self::Cpus,
         Self::Processes,
         Self::Syscalls,
         Self::Curve,
         Self::Host,
+        Self::Stacks,
     ];
 
     pub fn title(self) -> &'static str {
-        ["Overview", "CPUs", "Processes", "Syscalls", "Curve", "Host"][self as usize]
+        match self {
+            Self::Overview => "Overview",
+            Self::Cpus => "CPUs",
+            Self::Processes => "Processes",
+            Self::Syscalls => "Syscalls",
+            Self::Curve => "Curve",
+            Self::Host => "Host",
+            Self::Stacks => "Stacks",
+        }
     }
 }
 
@@ -57,6 +68,7 @@ pub enum Effect {
     /// Start, restart or stop the demo's load, to match `App::demo`.
     DemoChanged,
     SaveHistory,
+    SaveFlameGraph,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -84,6 +96,9 @@ pub struct Drawn {
     pub tabs: Vec<(Rect, View)>,
     pub titles: Vec<(Rect, &'static Column)>,
     pub rows: Rect,
+    /// The Stacks view's sites by position, and its flame graph's frames by node.
+    pub sites: Vec<(Rect, usize)>,
+    pub frames: Vec<(Rect, usize)>,
 }
 
 pub struct App {
@@ -106,6 +121,9 @@ pub struct App {
     pub curve_choice: usize,
     pub calibration: Option<Calibration>,
     pub demo: Option<Demo>,
+    pub stacks: Stacks,
+    /// Where Esc leads from the Stacks view.
+    pub view_before_stacks: View,
     /// News that stays until the next key.
     pub notice: Option<String>,
     pub drawn: Drawn,
@@ -132,6 +150,8 @@ impl App {
             curve_choice: 0,
             calibration: None,
             demo: None,
+            stacks: Stacks::default(),
+            view_before_stacks: View::Overview,
             drawn: Drawn::default(),
         }
     }
@@ -270,10 +290,35 @@ impl App {
         });
     }
 
+    /// In replay, shows the capture that was under way at the sample on the screen.
+    pub fn follow_recorded_stacks(&mut self) {
+        let Some(number) = self.shown.as_ref().map(|shown| shown.number) else {
+            return;
+        };
+        let is_in_sight = self.view == View::Stacks || self.focus().is_some();
+        let is_held = self
+            .stacks
+            .replayed
+            .as_ref()
+            .is_some_and(|held| held.contains(&number));
+        if self.timeline.is_live() || !is_in_sight || is_held {
+            return;
+        }
+        let (last, capture) = self.timeline.stacks_from(number);
+        self.stacks.replayed = Some(number..=last);
+        self.stacks.found = None;
+        if let Some(capture) = capture {
+            let pid = self.stacks.ask.as_ref().and_then(|ask| ask.pid);
+            let capture = capture.narrowed(pid.as_ref().map(std::slice::from_ref), None);
+            self.stacks.show(&self.host, &self.model, capture);
+        }
+    }
+
     /// Reprices all that is held.
     pub fn use_profile(&mut self, choice: Choice) {
         self.model = CostModel::new(&self.host, choice.profile.as_ref());
         self.profile = choice;
+        self.stacks.reprice(&self.host, &self.model);
         self.timeline.points.clear();
         if let Some(number) = self.shown.as_ref().map(|shown| shown.number) {
             self.go_to(number);

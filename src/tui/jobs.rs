@@ -10,9 +10,12 @@ use tokio::sync::mpsc::UnboundedSender;
 use crate::bench::load::Point;
 use crate::collect::survey;
 use crate::model::host::Host;
+use crate::model::reason::Reason;
 use crate::model::sample::WorkingSet;
+use crate::model::stacks::Capture;
 use crate::model::status::SourceStatus;
 use crate::sources::procfs::working_set;
+use crate::stacks::{self, Background};
 use crate::sys::process::die_with_parent;
 
 const WORKING_SET_TIME: Duration = Duration::from_secs(1);
@@ -26,6 +29,8 @@ pub enum News {
     Ended(u32, String),
     WorkingSet(u32, Result<WorkingSet>),
     Sources(Vec<SourceStatus>),
+    /// The result of the capture with this number.
+    Stacks(u64, Result<Box<Capture>, Reason>),
 }
 
 /// A kptitop subcommand, killed when this is dropped or kptitop dies.
@@ -133,4 +138,17 @@ pub fn measure_working_set(pid: u32, news: &UnboundedSender<News>) -> Result<()>
 
 pub fn try_sources(host: Host, news: &UnboundedSender<News>) -> Result<()> {
     in_background(news, move || News::Sources(survey(&host)))
+}
+
+pub fn capture_stacks(
+    number: u64,
+    request: stacks::Request,
+    news: &UnboundedSender<News>,
+) -> Result<Background> {
+    let news = news.clone();
+    let deliver = move |result: Result<Capture, Reason>| {
+        let _ = news.send(News::Stacks(number, result.map(Box::new)));
+        false
+    };
+    Background::start(request, deliver).context("can't start a thread")
 }

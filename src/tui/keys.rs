@@ -20,13 +20,19 @@ const LONGEST_FILTER: usize = 40;
 const LIVE_ONLY: &str = "That needs a live host; this is a recording.";
 
 /// For the help screen.
-pub const KEYS: [(&str, &str); 17] = [
-    ("1-6, Tab", "choose a view"),
+pub const KEYS: &[(&str, &str)] = &[
+    (
+        "1-7, Tab",
+        "choose a view; 7 captures the selected process's stacks",
+    ),
     (
         "Up Down j k",
         "move; also PgUp, PgDn, Home, End and the mouse",
     ),
-    ("Enter, Esc", "open a process, group or syscall; go back"),
+    (
+        "Enter, Esc",
+        "open a process, a group, or a syscall's callers or code; go back",
+    ),
     ("/", "filter by name, pid or cgroup"),
     ("s < >, r", "sort by the next or the last column; reverse"),
     ("g", "group processes by cgroup, by command, or not at all"),
@@ -51,20 +57,30 @@ pub const KEYS: [(&str, &str); 17] = [
         "d, f h [ ] { }",
         "Curve view: start or stop the demo; switch flushing and huge pages; change its rate and working set",
     ),
+    (
+        "c, m, K, a",
+        "Stacks view: capture again; by another measure; with kernel frames; of all syscalls, then all processes",
+    ),
+    (
+        "f, Enter, /, n, e",
+        "Stacks view: go to the flame graph, and move with the arrows; zoom; search; next match; save as SVG",
+    ),
     ("Ctrl-L, Ctrl-Z", "repaint; suspend"),
     ("q, Ctrl-C", "quit"),
 ];
 
 impl App {
     pub fn handle(&mut self, event: Event) -> Option<Effect> {
-        match event {
+        let effect = match event {
             Event::Key(key) if key.kind != KeyEventKind::Release => self.press(key),
             Event::Mouse(mouse) => {
                 self.point(mouse);
                 None
             }
             _ => None,
-        }
+        };
+        self.follow_recorded_stacks();
+        effect
     }
 
     fn press(&mut self, key: KeyEvent) -> Option<Effect> {
@@ -93,7 +109,7 @@ impl App {
                 self.mode = Mode::Help;
                 if !self.navigate(code) {
                     (self.mode, self.text_scroll) = (Mode::Normal, 0);
-                    return matches!(code, KeyCode::Char('1'..='6'))
+                    return matches!(code, KeyCode::Char('1'..='7'))
                         .then(|| self.command(code, false))
                         .flatten();
                 }
@@ -107,8 +123,14 @@ impl App {
     }
 
     fn edit_filter(&mut self, code: KeyCode) {
-        let filter = &mut self.listing_mut().filter;
+        let is_search = self.view == View::Stacks;
+        let filter = if is_search {
+            &mut self.stacks.search
+        } else {
+            &mut self.listing_mut().filter
+        };
         match code {
+            KeyCode::Enter if is_search => return self.stacks.go_to_next_match(),
             KeyCode::Enter => return,
             KeyCode::Esc => return filter.clear(),
             KeyCode::Backspace => drop(filter.pop()),
@@ -136,6 +158,8 @@ impl App {
     fn move_by(&mut self, lines: isize) {
         if self.mode == Mode::Help || self.view == View::Host {
             self.text_scroll = self.text_scroll.saturating_add_signed(lines);
+        } else if self.view == View::Stacks {
+            self.stacks.move_by(lines);
         } else if let Some(report) = self.report() {
             let rows = self.listing().rows(&report);
             let from = self.listing_mut().locate(&rows).unwrap_or(0);
@@ -146,9 +170,18 @@ impl App {
 
     fn command(&mut self, code: KeyCode, shifted: bool) -> Option<Effect> {
         let stride = if shifted { 60 } else { 1 };
-        let has_table = !matches!(self.view, View::Curve | View::Host);
+        let has_table = !matches!(self.view, View::Curve | View::Host | View::Stacks);
+        if self.view == View::Stacks
+            && let Some(effect) = self.stack_command(code)
+        {
+            return effect;
+        }
         match code {
-            KeyCode::Char(digit @ '1'..='6') => self.open_view(digit as usize - '1' as usize),
+            KeyCode::Char('7') if has_table => self.open_stacks(None),
+            KeyCode::Char('c') if self.focus().is_some() && has_table => {
+                self.recapture_opened_process()
+            }
+            KeyCode::Char(digit @ '1'..='7') => self.open_view(digit as usize - '1' as usize),
             KeyCode::Tab => self.open_view(self.view as usize + 1),
             KeyCode::BackTab => self.open_view(self.view as usize + View::ALL.len() - 1),
             KeyCode::Char('?') | KeyCode::F(1) => (self.mode, self.text_scroll) = (Mode::Help, 0),
@@ -193,6 +226,9 @@ impl App {
     }
 
     fn open_view(&mut self, number: usize) {
+        if self.view != View::Stacks {
+            self.view_before_stacks = self.view;
+        }
         (self.view, self.text_scroll) = (View::ALL[number % View::ALL.len()], 0);
     }
 
@@ -212,16 +248,22 @@ impl App {
         let Some(position) = self.listing_mut().locate(&rows) else {
             return;
         };
+        self.listing_mut().select(&rows, position);
+        if self.focus().is_some() {
+            return self.open_stacks(Some(&rows[position].name()));
+        }
         let Some(topic) = self.listing().topic_under(&rows[position]) else {
             return;
         };
-        self.listing_mut().select(&rows, position);
         if self.view == View::Overview {
             self.view = View::Processes;
             self.stack().truncate(1);
         }
         self.stack().truncate(MOST_DEPTH - 1);
         self.stack().push(Listing::new(topic));
+        if self.focus().is_some() {
+            self.capture_opened_process();
+        }
     }
 
     fn sort_by_neighbour(&mut self, step: isize) {
@@ -357,6 +399,9 @@ impl App {
         if let Some(&(_, view)) = self.drawn.tabs.iter().find(|(area, _)| area.contains(at)) {
             self.mode = Mode::Normal;
             return self.open_view(view as usize);
+        }
+        if self.view == View::Stacks {
+            return self.click_in_stacks(at);
         }
         let Some(report) = self.report().filter(|_| !self.drawn.titles.is_empty()) else {
             return;

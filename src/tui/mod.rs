@@ -6,6 +6,8 @@ mod jobs;
 mod keys;
 mod listing;
 mod session;
+mod stack_keys;
+mod stacks;
 mod terminal;
 #[cfg(test)]
 mod tests;

@@ -1,5 +1,6 @@
 //! The event loop: it sleeps until there is news, updates the `App`, and draws.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -14,9 +15,13 @@ use super::timeline::Timeline;
 use crate::collect::{Feed, Request, Settings};
 use crate::estimate::selection::Selection;
 use crate::model::host::Host;
+use crate::model::reason::Reason;
 use crate::model::sample::{Sample, WorkingSet};
+use crate::model::stacks::Capture;
+use crate::output::stacks::{svg, words};
 use crate::record::profiles::{Choice, Destination};
 use crate::record::{Header, Recorder, Recording};
+use crate::stacks::{self, BORROWED_SHARE, Background, Scope};
 use crate::sys::files::Target;
 use crate::sys::process::unix_ms_now;
 use crate::sys::signals::{self, Signalled, Signals};
@@ -56,6 +61,9 @@ struct Session {
     working_sets: Vec<(u32, WorkingSet)>,
     calibration: Option<Job>,
     load: Option<Job>,
+    capture: Option<Background>,
+    /// Tells the awaited capture from one that was given up.
+    capture_number: u64,
     news: UnboundedSender<News>,
 }
 
@@ -82,6 +90,8 @@ async fn serve(
         working_sets: Vec::new(),
         calibration: None,
         load: None,
+        capture: None,
+        capture_number: 0,
         news,
     };
     let (mut is_stale, mut stepped_at) = (true, Instant::now());
@@ -91,6 +101,7 @@ async fn serve(
             return Ok(());
         }
         session.keep_feed_running()?;
+        session.start_wanted_capture()?;
         let (focus, replay_step) = (session.app.focus(), session.replay_step());
         is_stale = true;
         let effect = tokio::select! {
@@ -116,6 +127,7 @@ async fn serve(
             Some(Effect::Suspend) => {
                 (session.feed, session.calibration, session.load) = (None, None, None);
                 (session.app.calibration, session.app.demo) = (None, None);
+                session.end_capture();
                 screen.close();
                 signals::stop_self();
             }
@@ -180,6 +192,57 @@ impl Session {
         Ok(())
     }
 
+    /// A calibration needs the host to itself, so a capture waits for its end.
+    fn start_wanted_capture(&mut self) -> Result<()> {
+        let stacks = &mut self.app.stacks;
+        let (Some(settings), Some(ask)) = (&self.settings, &stacks.ask) else {
+            return Ok(());
+        };
+        if self.calibration.is_some() || !std::mem::take(&mut stacks.is_wanted) {
+            return Ok(());
+        }
+        let budget = settings.budget.map(|budget| budget * BORROWED_SHARE);
+        let mut request = stacks::Request::like(&self.app.host, &settings.selection, budget);
+        if let Some(pid) = ask.pid {
+            request.scope = Scope::Pids(vec![pid]);
+        }
+        request.by = ask.by;
+        request.only_syscall = ask.only_syscall.as_deref().and_then(stacks::syscall_number);
+        request.kernel_frames = ask.kernel_frames;
+        request.may_cycle |= settings.cycle_quiet_cpus;
+        self.capture_number += 1;
+        self.capture = Some(jobs::capture_stacks(
+            self.capture_number,
+            request,
+            &self.news,
+        )?);
+        Ok(())
+    }
+
+    /// Returns when its probe is off. What it had so far still comes as news.
+    fn end_capture(&mut self) {
+        if let Some(capture) = self.capture.take() {
+            capture.finish();
+        }
+    }
+
+    fn show_capture(&mut self, result: Result<Box<Capture>, Reason>) {
+        self.capture = None;
+        let app = &mut self.app;
+        match result {
+            Ok(capture) => app.stacks.show(&app.host, &app.model, *capture),
+            Err(why) => {
+                let by = app
+                    .stacks
+                    .ask
+                    .as_ref()
+                    .map(|ask| ask.by)
+                    .unwrap_or_default();
+                app.stacks.fail(words::refusal(by, &why));
+            }
+        }
+    }
+
     /// How long the sample on the screen stays there, while a recording plays.
     fn replay_step(&self) -> Option<Duration> {
         let shown = self
@@ -195,6 +258,7 @@ impl Session {
     fn advance_replay(&mut self) {
         let next = self.app.shown.as_ref().map_or(0, |shown| shown.number + 1);
         self.app.go_to(next);
+        self.app.follow_recorded_stacks();
         self.app.paused |= next + 1 >= self.app.timeline.range().end;
     }
 
@@ -226,7 +290,12 @@ impl Session {
             News::Ended(id, complaint) if is(&self.calibration, id) => {
                 self.finish_calibration(&complaint)
             }
-            News::Line(..) | News::Ended(..) => {}
+            News::Stacks(number, result)
+                if number == self.capture_number && !self.app.stacks.is_wanted =>
+            {
+                self.show_capture(result)
+            }
+            News::Line(..) | News::Ended(..) | News::Stacks(..) => {}
             News::WorkingSet(_, Err(error)) => drop(self.app.fail(&error)),
             News::WorkingSet(pid, Ok(set)) => {
                 self.app.notice = Some(format!(
@@ -244,6 +313,7 @@ impl Session {
         match effect {
             Effect::IntervalChanged => self.request(Request::Interval(self.app.interval)),
             Effect::Calibrate => {
+                self.capture = None;
                 (self.feed, self.load, self.app.demo) = (None, None, None);
                 self.calibration = Some(Job::calibration(&self.news)?);
                 (self.app.calibration, self.app.view) = (
@@ -269,6 +339,7 @@ impl Session {
                     .transpose()?;
             }
             Effect::SaveHistory => self.save_history()?,
+            Effect::SaveFlameGraph => self.save_flame_graph()?,
             Effect::Quit | Effect::Suspend | Effect::Repaint => {}
         }
         Ok(())
@@ -311,13 +382,19 @@ impl Session {
         self.app.notice = Some(notice);
     }
 
+    fn save_flame_graph(&mut self) -> Result<()> {
+        let found = self.app.stacks.found.as_ref();
+        let svg = svg(&found.context("There are no stacks to save yet.")?.hotspots);
+        let path = new_file_name("svg");
+        Target::open(&path, None)
+            .and_then(|target| target.create(false)?.write_all(svg.as_bytes()))
+            .with_context(|| format!("Can't write {}", path.display()))?;
+        self.app.notice = Some(format!("Saved the flame graph to {}.", path.display()));
+        Ok(())
+    }
+
     fn save_history(&mut self) -> Result<()> {
-        let stamp: String = human::timestamp(unix_ms_now())
-            .chars()
-            .take(19)
-            .filter(char::is_ascii_alphanumeric)
-            .collect();
-        let path = PathBuf::from(format!("kptitop-{stamp}Z.kpti"));
+        let path = new_file_name("kpti");
         let header = Header {
             host: self.app.host.clone(),
             profile: self.app.profile.profile.clone(),
@@ -338,4 +415,13 @@ impl Session {
         self.app.notice = Some(format!("Saved {samples} samples to {}.", path.display()));
         Ok(())
     }
+}
+
+fn new_file_name(extension: &str) -> PathBuf {
+    let stamp: String = human::timestamp(unix_ms_now())
+        .chars()
+        .take(19)
+        .filter(char::is_ascii_alphanumeric)
+        .collect();
+    PathBuf::from(format!("kptitop-{stamp}Z.{extension}"))
 }

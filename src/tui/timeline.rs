@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
@@ -9,6 +10,7 @@ use crate::analysis::advice::TrendPoint;
 use crate::analysis::report::{Report, Row};
 use crate::estimate::selection::Selection;
 use crate::model::sample::Sample;
+use crate::model::stacks::Capture;
 use crate::model::value::number;
 use crate::record::{Recording, decode_sample, encode_sample};
 
@@ -16,6 +18,8 @@ pub const CHART_POINTS: usize = 300;
 const MOST_SAMPLES: usize = 900;
 const MOST_BYTES: usize = 6 << 20;
 const CHARTED_PROCESSES: usize = 48;
+/// A recorded capture that ends later than this was not yet under way.
+const LONGEST_CAPTURE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Default)]
 pub struct Figures {
@@ -139,6 +143,33 @@ impl Timeline {
                 Ok(sample)
             }
         }
+    }
+
+    /// A recording's first capture that ends at or after this sample, and the last sample looked at.
+    pub fn stacks_from(&mut self, first: usize) -> (usize, Option<Capture>) {
+        let Store::Replay(recording, selection) = &mut self.store else {
+            return (first, None);
+        };
+        let mut ahead = Duration::ZERO;
+        let mut last = first;
+        for number in first..recording.len() {
+            let Ok(sample) = recording.sample(number) else {
+                break;
+            };
+            last = number;
+            if let Some(capture) = sample.stacks {
+                let pids = selection.pids.as_deref();
+                return (
+                    last,
+                    Some(capture.narrowed(pids, selection.cgroup.as_deref())),
+                );
+            }
+            ahead += Duration::from_nanos(sample.elapsed_ns);
+            if ahead > LONGEST_CAPTURE && number > first {
+                break;
+            }
+        }
+        (last, None)
     }
 
     pub fn peak(&self) -> Option<usize> {

@@ -11,6 +11,7 @@ mod leaving;
 mod published;
 mod recording;
 mod screen;
+mod stacks;
 mod trial;
 mod usage;
 

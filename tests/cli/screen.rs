@@ -215,3 +215,23 @@ fn calibration_holds_the_figures_and_draws_its_curves_then_the_demo_runs() {
     });
     terminal.press("f", "Throughput");
 }
+
+#[test]
+fn enter_on_a_syscall_leads_to_its_code_and_a_flame_graph_is_saved() {
+    if !has_bpf() {
+        return;
+    }
+    let _alone = crate::alone();
+    let shop = crate::stacks::started(&mut std::process::Command::new(crate::stacks::shop()));
+    let pid = shop.pid().to_string();
+    let mut terminal = Terminal::run(&["-d", "200ms", "--budget", "20%", "-p", &pid], &[]);
+    terminal.press("3", "write");
+    terminal.press("\r", "is as of");
+    terminal.press("/write\r\r", "10 B");
+    let screen = terminal.press("a", "ENOENT");
+    assert!(screen.contains("check_prices") && screen.contains("log_sale"));
+    terminal.press("e", "Saved the flame graph");
+    terminal.press("m", "s of CPU time:");
+    terminal.press("q", "");
+    assert_eq!(terminal.exit_code(), 0);
+}

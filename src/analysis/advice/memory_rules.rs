@@ -1,5 +1,6 @@
 //! Advice on memory: huge pages for data and for text, and a cache that suffers as the rate rises.
 
+use super::cures::kernel_has;
 use super::{Advice, TrendPoint, payers};
 use crate::analysis::counters::Counters;
 use crate::analysis::report::{Report, Row};
@@ -12,6 +13,7 @@ const LARGE_WORKING_SET_BYTES: u64 = 6 << 20;
 const LARGE_RESIDENT_BYTES: u64 = 256 << 20;
 const LARGE_TEXT_BYTES: u64 = 4 << 20;
 const HEAVY_WALK_PCT: f64 = 3.0;
+const SMAPS_ROLLUP_SINCE: (u32, u32) = (4, 14);
 
 pub fn advise(host: &Host, report: &Report, trend: &[TrendPoint]) -> Vec<Advice> {
     let refill_share = report.causes.refill_cpu_pct
@@ -24,7 +26,7 @@ pub fn advise(host: &Host, report: &Report, trend: &[TrendPoint]) -> Vec<Advice>
         payers(report).find_map(|(row, pct)| rule(row, pct * refill_share))
     };
     let data = first(&|row, refill_pct| huge_data(host, report, row, refill_pct));
-    let text = first(&|row, refill_pct| huge_text(report, row, refill_pct));
+    let text = first(&|row, refill_pct| huge_text(host, report, row, refill_pct));
     [data, text, cache_step(report, trend)]
         .into_iter()
         .flatten()
@@ -86,7 +88,7 @@ fn huge_data(host: &Host, report: &Report, row: &Row, refill_cpu_pct: f64) -> Op
     })
 }
 
-fn huge_text(report: &Report, row: &Row, refill_cpu_pct: f64) -> Option<Advice> {
+fn huge_text(host: &Host, report: &Report, row: &Row, refill_cpu_pct: f64) -> Option<Advice> {
     let process = row.process().filter(|process| !process.exited)?;
     let name = printable(&process.who.name);
     let walk_pct = heavy_walks(report, |counters| &counters.itlb_walk_pct);
@@ -112,8 +114,13 @@ fn huge_text(report: &Report, row: &Row, refill_cpu_pct: f64) -> Option<Advice> 
             "{evidence} Code stays on small pages unless it is moved: link with 2 MiB alignment, and remap it at start-up."
         ),
         command: Some(format!(
-            "grep -e PmdMapped -e AnonHuge /proc/{}/smaps_rollup",
-            process.who.pid
+            "grep -e PmdMapped -e AnonHuge /proc/{}/{}",
+            process.who.pid,
+            if kernel_has(host, SMAPS_ROLLUP_SINCE) {
+                "smaps_rollup"
+            } else {
+                "smaps"
+            }
         )),
         gain_cpu_pct: gain(report, walk_pct, 0.3 * refill_cpu_pct),
     })

@@ -1,11 +1,16 @@
 //! What would help, ranked by its estimated gain on this workload.
 
+mod cures;
+mod family;
 mod host_rules;
 mod memory_rules;
+mod service;
+mod site_rules;
 mod syscall_rules;
 #[cfg(test)]
 mod tests;
 
+use crate::analysis::hotspots::Hotspots;
 use crate::analysis::report::{Lead, Report, Row};
 use crate::model::host::{Host, KptiState};
 use crate::model::value::{Quality, number};
@@ -13,6 +18,10 @@ use crate::text::human::percent;
 
 /// A process or cause that costs less than this share of one CPU is not worth anyone's time.
 const WORTH_CPU_PCT: f64 = 0.5;
+/// Transfers of this size gain little from being larger.
+const LARGE_TRANSFER_BYTES: f64 = 32_768.0;
+/// KPTI is cleared only if even the top of its range is below this, for the host and for each payer.
+const SMALL_LOSS_PCT: f64 = 2.0;
 /// How many past intervals the rules look at.
 pub const TREND_LENGTH: usize = 120;
 
@@ -51,14 +60,20 @@ pub fn advise(host: &Host, report: Option<&Report>, trend: &[TrendPoint]) -> Vec
         advice.extend(syscall_rules::advise(host, report));
         advice.extend(memory_rules::advise(host, report, trend));
     }
-    advice.sort_by(|a, b| {
-        b.gain_cpu_pct
-            .unwrap_or(-1.0)
-            .total_cmp(&a.gain_cpu_pct.unwrap_or(-1.0))
-    });
+    rank(&mut advice);
     advice.splice(0..0, not_the_cause(host, report));
     advice.extend(report.and_then(|report| security_trade(host, report)));
     advice
+}
+
+/// What a capture's stacks say would help.
+pub fn advise_on_stacks(host: &Host, hotspots: &Hotspots) -> Vec<Advice> {
+    site_rules::advise(host, hotspots)
+}
+
+fn rank(advice: &mut [Advice]) {
+    let gain = |advice: &Advice| advice.gain_cpu_pct.unwrap_or(-1.0);
+    advice.sort_by(|a, b| gain(b).total_cmp(&gain(a)));
 }
 
 /// The few processes whose cost is worth a look, with that cost as a share of all the CPUs.
@@ -73,39 +88,44 @@ fn payers(report: &Report) -> impl Iterator<Item = (&Row, f64)> {
         .map(|(row, pct)| (row, pct / report.cpu_count() as f64))
 }
 
-/// The arguments that point perf at a row's process, or at the whole host if that is gone.
-fn perf_target(row: &Row) -> String {
-    let running = row
-        .process()
-        .filter(|process| !process.exited && process.who.pid != 0);
-    running.map_or("-a".into(), |process| format!("-p {}", process.who.pid))
-}
-
 fn not_the_cause(host: &Host, report: Option<&Report>) -> Option<Advice> {
     let evidence = match host.kpti {
         KptiState::Off if host.hypervisor.as_deref() == Some("Xen PV") => return None,
-        KptiState::Off => {
-            "KPTI is off, so it costs nothing. Other mitigations, the hypervisor or the work itself may have changed."
-                .into()
-        }
+        KptiState::Off => "KPTI is off, so it costs nothing. Other mitigations, the hypervisor or \
+                           the work itself may have changed."
+            .into(),
         KptiState::Unknown => return None,
-        KptiState::On => {
-            let report = report?;
-            let estimate = report.total.kpti.as_ref().ok().filter(|estimate| estimate.quality != Quality::Partial)?;
-            let loss = estimate.loss_pct.filter(|loss| {
-                loss.mid < 1.0 && payers(report).all(|(row, _)| row.loss_pct(Lead::Today) < Some(2.0))
-            })?;
-            format!("KPTI takes {}% of busy time, and {}% at most.", percent(loss.mid), percent(loss.high))
-        }
+        KptiState::On => small_loss(report?)?,
     };
-    let command = Some("perf record -a -g -- sleep 5 && perf report --stdio".into());
     Some(Advice {
         id: "not_the_cause",
         headline: "KPTI is not the cause".into(),
         evidence,
-        command,
+        command: Some("kptitop stacks --by cpu".into()),
         gain_cpu_pct: None,
     })
+}
+
+/// Clearing KPTI takes the whole picture: neither a partial count nor prices that don't fit
+/// this host can do it.
+fn small_loss(report: &Report) -> Option<String> {
+    let small_loss_of = |row: &Row| {
+        let estimate = row.kpti.as_ref().ok()?;
+        let loss = estimate.loss_pct?;
+        (estimate.quality != Quality::Partial && loss.high < SMALL_LOSS_PCT).then_some(loss)
+    };
+    let loss = small_loss_of(&report.total)?;
+    let is_doubtful = report.processes_missing.is_some() || report.published_misfit.is_some();
+    if is_doubtful || payers(report).any(|(row, _)| small_loss_of(row).is_none()) {
+        return None;
+    }
+    // Rounded up, so that the figure shown is no lower than the top of the range.
+    let top_pct = (loss.high * 10.0).ceil() / 10.0;
+    Some(format!(
+        "KPTI takes {}% of busy time, and {}% at most.",
+        percent(loss.mid),
+        percent(top_pct)
+    ))
 }
 
 fn security_trade(host: &Host, report: &Report) -> Option<Advice> {

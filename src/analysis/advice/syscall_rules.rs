@@ -1,251 +1,238 @@
-//! Advice on what processes ask of the kernel: dominant syscalls, small I/O, and storms.
+//! Advice from counts alone: the syscalls that dominate a service, and storms of faults or switches.
 
-use super::{Advice, WORTH_CPU_PCT, payers, perf_target};
-use crate::analysis::report::{Report, Row, SyscallRate};
-use crate::model::entry::Entry;
+use super::cures::{Cause, slow_clock_source};
+use super::family::Family;
+use super::service::{Calls, Service, services};
+use super::{Advice, LARGE_TRANSFER_BYTES, WORTH_CPU_PCT};
+use crate::analysis::report::{Report, Row};
 use crate::model::host::Host;
-use crate::model::syscall::{entry_for, suggests_sockets};
+use crate::model::syscall::suggests_sockets;
 use crate::model::value::{Value, number};
 use crate::text::human::{bytes, count, printable};
 
-/// A family of syscalls dominates a process from this share of its calls.
-const DOMINANT_SHARE: f64 = 0.4;
-const LARGE_TRANSFER_BYTES: f64 = 32_768.0;
-const SMALL_TRANSFER_BYTES: f64 = 4_096.0;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Family<'a> {
-    Files,
-    Sockets,
-    Futex,
-    Clock,
-    Other(&'a str),
-}
+const MOST_SERVICES: usize = 3;
+/// A family of syscalls gets advice from this share of a service's calls.
+const DOMINANT_SHARE: f64 = 0.25;
+/// A service whose calls are this much of one kind does next to nothing else.
+const ONLY_SHARE: f64 = 0.9;
+/// Waits outnumber the work that they find from this share on.
+const IDLE_WAITS_SHARE: f64 = 0.75;
+/// A caller that blocks is switched out far more often than once in this many calls.
+const SPINNING_CALLS_PER_SWITCH: f64 = 20.0;
 
 pub fn advise(host: &Host, report: &Report) -> Vec<Advice> {
-    let mut advice: Vec<Advice> = Vec::new();
-    for found in payers(report).flat_map(|(row, _)| dominant_syscall(host, report, row)) {
-        // Workers of one name would each get the same words.
-        match advice
-            .iter_mut()
-            .find(|known| known.headline == found.headline)
-        {
-            Some(known) => {
-                known.gain_cpu_pct = known
-                    .gain_cpu_pct
-                    .zip(found.gain_cpu_pct)
-                    .map(|(a, b)| a + b)
+    let services = services(report);
+    let mut advice = Vec::new();
+    for service in services.iter().take(MOST_SERVICES) {
+        if service.cost_cpu_pct >= WORTH_CPU_PCT {
+            for habit in habits(service) {
+                advice.extend(habit.advice(host, report));
             }
-            None => advice.push(found),
         }
     }
-    advice.extend(storms(report));
+    advice.extend(
+        STORMS
+            .iter()
+            .filter_map(|storm| storm.advice(report, &services)),
+    );
     advice
 }
 
-fn family_of(name: &str, uses_sockets: bool) -> Family<'_> {
-    let transfers = ["read", "write", "send", "recv"]
-        .iter()
-        .any(|word| name.contains(word))
-        && !name.contains("readlink");
-    match entry_for(name, uses_sockets) {
-        Entry::Socket if transfers => Family::Sockets,
-        _ if transfers => Family::Files,
-        _ if name.starts_with("futex") => Family::Futex,
-        _ if matches!(
-            name,
-            "clock_gettime" | "clock_gettime64" | "gettimeofday" | "time"
-        ) =>
-        {
-            Family::Clock
-        }
-        _ => Family::Other(name),
-    }
+/// One family of a service's syscalls.
+struct Habit<'a> {
+    service: &'a Service<'a>,
+    family: Family<'a>,
+    /// Most frequent first.
+    members: Vec<(&'a str, Calls)>,
+    calls: Calls,
+    share: f64,
 }
 
-fn dominant_syscall(host: &Host, report: &Report, row: &Row) -> Vec<Advice> {
-    let all_per_s = number(&row.syscalls_per_s).unwrap_or(0.0);
-    let uses_sockets = row
-        .syscalls
+fn habits<'a>(service: &'a Service<'a>) -> Vec<Habit<'a>> {
+    let syscalls = service.syscalls();
+    let all_per_s: f64 = syscalls.iter().map(|(_, calls)| calls.per_s).sum();
+    let uses_sockets = syscalls
         .iter()
-        .any(|rate| suggests_sockets(&rate.name) && rate.per_s > 0.005 * all_per_s);
-    let members = |like: &str| -> Vec<&SyscallRate> {
-        row.syscalls
-            .iter()
-            .filter(|rate| family_of(&rate.name, uses_sockets) == family_of(like, uses_sockets))
-            .collect()
-    };
-    let is_dominant = |top: &&SyscallRate| {
-        members(&top.name)
-            .iter()
-            .map(|rate| rate.per_s)
-            .sum::<f64>()
-            >= DOMINANT_SHARE * all_per_s
-    };
-    let Some(top) = row
-        .syscalls
-        .iter()
-        .take(4)
-        .find(is_dominant)
-        .filter(|top| top.name != "(unknown)")
-    else {
-        return Vec::new();
-    };
-    let family = family_of(&top.name, uses_sockets);
-    let (per_s, cost_pct) = members(&top.name)
-        .iter()
-        .fold((0.0, 0.0), |(n, pct), rate| {
-            (n + rate.per_s, pct + rate.cost_cpu_pct)
+        .any(|(name, calls)| suggests_sockets(name) && calls.per_s > 0.005 * all_per_s);
+    let mut habits: Vec<Habit> = Vec::new();
+    for (name, calls) in syscalls {
+        let family = Family::of(name, uses_sockets);
+        let known = habits.iter().position(|habit| habit.family == family);
+        let position = known.unwrap_or_else(|| {
+            habits.push(Habit {
+                service,
+                family,
+                members: Vec::new(),
+                calls: Calls::default(),
+                share: 0.0,
+            });
+            habits.len() - 1
         });
-    let transfer_bytes = row
-        .process()
-        .and_then(|process| process.io_bytes_per_s)
-        .filter(|_| family == Family::Files)
-        .map(|b| b / per_s);
-    if cost_pct < WORTH_CPU_PCT / 2.0 || transfer_bytes >= Some(LARGE_TRANSFER_BYTES) {
-        return Vec::new();
+        let habit = &mut habits[position];
+        habit.members.push((name, calls));
+        habit.calls.per_s += calls.per_s;
+        habit.calls.cost_cpu_pct += calls.cost_cpu_pct;
+        habit.share += calls.per_s / all_per_s;
     }
-    let name = printable(&row.name()).into_owned();
-    let slow_clock = host
-        .clocksource
-        .as_deref()
-        .filter(|source| !matches!(*source, "tsc" | "arch_sys_counter"));
-    // The share of the calls that each cure is taken to remove.
-    let (id, headline, cure, removable) = match (family, slow_clock) {
-        (Family::Files, _) => (
-            "larger_io",
-            format!("Use larger reads and writes in {name}"),
-            "Buffer them, or use readv and writev.".into(),
-            0.75,
-        ),
-        (Family::Sockets, _) => (
-            "batching",
-            format!("Batch {name}'s network calls"),
-            "Pipeline requests, or use sendmmsg, recvmmsg or io_uring.".into(),
-            0.5,
-        ),
-        (Family::Futex, _) => (
-            "futex_contention",
-            format!("Ease lock contention in {name}"),
-            "A futex call means that a thread had to wait. Use fewer threads or finer locks."
-                .into(),
-            0.5,
-        ),
-        (Family::Clock, Some(source)) => {
-            let cure = format!(
-                "The clock source is {source}, which can defeat the vDSO. See if tsc is in /sys/devices/system/clocksource/clocksource0/available_clocksource."
-            );
-            (
-                "clock_source",
-                format!("Change the clock source from {source}"),
-                cure,
-                1.0,
-            )
-        }
-        _ => (
-            "dominant_syscall",
-            format!("Cut {name}'s {} calls", top.name),
-            "Cache the result, or call less often.".to_owned(),
-            0.5,
-        ),
-    };
-    let names: Vec<&str> = members(&top.name)
-        .iter()
-        .take(2)
-        .map(|rate| &*rate.name)
-        .collect();
-    let size = transfer_bytes.map_or(String::new(), |size| {
-        format!(", moving {} each", bytes(size))
+    habits.retain(|habit| {
+        habit.share >= DOMINANT_SHARE
+            && habit.calls.cost_cpu_pct >= WORTH_CPU_PCT / 2.0
+            && habit.family != Family::Other("(unknown)")
     });
-    let evidence = format!(
-        "{name} calls {} {}/s, {:.0}% of its syscalls{size}.",
-        names.join(" and "),
-        count(per_s),
-        100.0 * per_s / all_per_s
-    );
-    let gain_cpu_pct = Some(removable * cost_pct / report.cpu_count() as f64);
-    let stacks = format!(
-        "perf record -g -e {} {} -- sleep 1 && perf report --stdio",
-        tracepoint(&top.name),
-        perf_target(row)
-    );
-    let mut advice = vec![Advice {
-        id,
-        headline,
-        evidence: format!("{evidence} {cure}"),
-        command: Some(stacks),
-        gain_cpu_pct,
-    }];
-    if host.virtualized == Some(true)
-        && transfer_bytes.is_some_and(|size| size <= SMALL_TRANSFER_BYTES)
-    {
-        advice.push(Advice {
-            id: "small_io_in_guest",
-            headline: format!("Make fewer, larger transfers from {name} in this guest"),
-            evidence: format!("{evidence} In a guest, each one that reaches a device also exits to the hypervisor. SR-IOV or passthrough avoids the exits."),
-            command: Some("iostat -x 1 3".into()),
-            gain_cpu_pct: gain_cpu_pct.map(|gain| gain / 2.0),
-        });
-    }
-    advice
+    habits
 }
 
-/// A few tracepoints are named after the kernel's function and not the syscall.
-fn tracepoint(syscall: &str) -> String {
-    match syscall {
-        "stat" | "fstat" | "lstat" | "uname" => format!("syscalls:sys_enter_new{syscall}"),
-        "sendfile" => "syscalls:sys_enter_sendfile64".into(),
-        _ if syscall.contains('-') || syscall.starts_with("syscall_") => {
-            "raw_syscalls:sys_enter".into()
+impl Habit<'_> {
+    fn top_name(&self) -> &str {
+        self.members.first().map_or("", |(name, _)| name)
+    }
+
+    /// The mean size, over the processes whose bytes were read.
+    fn transfer_bytes(&self) -> Option<f64> {
+        let mut bytes_per_s = 0.0;
+        let mut calls_per_s = 0.0;
+        for row in &self.service.rows {
+            let Some(moved) = row.process().and_then(|process| process.io_bytes_per_s) else {
+                continue;
+            };
+            bytes_per_s += moved;
+            for rate in &row.syscalls {
+                if self.members.iter().any(|(name, _)| *name == rate.name) {
+                    calls_per_s += rate.per_s;
+                }
+            }
         }
-        _ => format!("syscalls:sys_enter_{syscall}"),
+        (self.family == Family::Files && calls_per_s > 0.0).then(|| bytes_per_s / calls_per_s)
+    }
+
+    fn never_blocks(&self) -> bool {
+        let switches_per_s = self.service.sum(|row| &row.cswch_per_s);
+        self.calls.per_s > SPINNING_CALLS_PER_SWITCH * switches_per_s
+    }
+
+    fn only_receives(&self) -> bool {
+        let receives = self.members.iter();
+        let receives = receives.filter(|(name, _)| name.contains("recv") || name.contains("read"));
+        let per_s: f64 = receives.map(|(_, calls)| calls.per_s).sum();
+        self.share * per_s / self.calls.per_s >= ONLY_SHARE
+    }
+
+    fn cause(&self, host: &Host) -> Option<Cause> {
+        let size = self.transfer_bytes();
+        // A sampled rate can make one byte a call look like 0.9, but not like this.
+        let moves_nothing = size.is_some_and(|size| size < 0.5);
+        let may_spin = self.only_receives() && self.never_blocks();
+        Some(match self.family {
+            Family::Files if size >= Some(LARGE_TRANSFER_BYTES) => return None,
+            Family::Files if moves_nothing && may_spin => Cause::MaybePolling,
+            Family::Files => Cause::SmallTransfers,
+            Family::Sockets if may_spin => Cause::MaybePolling,
+            Family::Sockets => Cause::SmallMessages,
+            Family::Futex => Cause::Contention,
+            Family::Clock if slow_clock_source(host).is_some() => Cause::SlowClockSource,
+            Family::Clock if self.top_name().starts_with("clock_") => Cause::CpuClock,
+            // An event loop waits once for every few things that it does.
+            Family::Polls if self.share < IDLE_WAITS_SHARE => return None,
+            Family::Polls if self.never_blocks() => Cause::MaybePolling,
+            Family::Polls | Family::Sleeps => Cause::ShortSleeps,
+            Family::Other("sched_yield") => Cause::Yielding,
+            // What is closed must first be opened, so real closes are at most half of the calls.
+            Family::Other("close") if self.share >= ONLY_SHARE => Cause::ClosingEverything,
+            Family::Clock | Family::Other(_) => Cause::Frequent,
+        })
+    }
+
+    fn advice(&self, host: &Host, report: &Report) -> Option<Advice> {
+        let cause = self.cause(host)?;
+        let name = printable(self.service.name);
+        let top = self.top_name();
+        let names: Vec<&str> = self.members.iter().take(2).map(|(name, _)| *name).collect();
+        let who = match self.service.rows.len() {
+            1 => format!("{name} calls"),
+            workers => format!("The {workers} {name} processes call"),
+        };
+        let size = match self.transfer_bytes() {
+            Some(size) if size >= 0.5 => format!(", moving about {} each", bytes(size.round())),
+            Some(_) => ", and most move no data".into(),
+            None => String::new(),
+        };
+        let mut command = self.service.stacks_command();
+        // The families that /proc counts, and unknown numbers, are not names that it takes.
+        if names.len() == 1 && !top.contains('-') && !top.starts_with("syscall_") {
+            command += &format!(" --syscall {top}");
+        }
+        Some(Advice {
+            id: cause.id(),
+            headline: cause.headline(host, &name, top, top),
+            evidence: format!(
+                "{who} {} {}/s, {:.0}% of the syscalls{size}. {}",
+                names.join(" and "),
+                count(self.calls.per_s),
+                100.0 * self.share,
+                cause.cure(host)
+            ),
+            command: Some(command),
+            gain_cpu_pct: Some(
+                cause.removable_share() * self.calls.cost_cpu_pct / report.cpu_count() as f64,
+            ),
+        })
     }
 }
 
-fn storms(report: &Report) -> impl Iterator<Item = Advice> {
-    let storm = |id, event: &str, rate: fn(&Row) -> &Value, cost_cpu_pct: f64, cure: &str| {
-        let per_s = number(rate(&report.total))?;
-        let worst = report.processes.iter().max_by(|a, b| {
-            number(rate(a))
-                .unwrap_or(0.0)
-                .total_cmp(&number(rate(b)).unwrap_or(0.0))
-        })?;
-        let share_of_cost = cost_cpu_pct / report.total.cost_cpu_pct(report.lead)?;
-        let (name, words) = (
-            printable(&worst.name()).into_owned(),
-            event.replace('-', " "),
-        );
-        (cost_cpu_pct * report.cpu_count() as f64 >= WORTH_CPU_PCT && share_of_cost >= 0.15).then(
-            || Advice {
-                id,
-                headline: format!("Cut {name}'s {words}"),
-                evidence: format!(
-                    "There are {} {words} a second, and {name} has most. {cure}",
-                    count(per_s)
-                ),
-                command: Some(format!(
-                    "perf record -g -e {event} {} -- sleep 1 && perf report --stdio",
-                    perf_target(worst)
-                )),
-                gain_cpu_pct: Some(0.5 * cost_cpu_pct),
-            },
-        )
-    };
-    let reuse = "Reuse memory and processes in place of making new ones, or use huge pages.";
-    let coarsen = "Use fewer threads, or hand work over in larger batches.";
-    let faults = storm(
-        "fault_storm",
-        "page-faults",
-        |row| &row.faults_per_s,
-        report.causes.faults_cpu_pct,
-        reuse,
-    );
-    let switches = storm(
-        "switch_storm",
-        "context-switches",
-        |row| &row.cswch_per_s,
-        report.causes.switches_cpu_pct,
-        coarsen,
-    );
-    faults.into_iter().chain(switches)
+pub struct Storm {
+    pub id: &'static str,
+    pub events: &'static str,
+    by: &'static str,
+    rate: fn(&Row) -> &Value,
+    cost_cpu_pct: fn(&Report) -> f64,
+    pub cure: &'static str,
+}
+
+pub const FAULT_STORM: Storm = Storm {
+    id: "fault_storm",
+    events: "page faults",
+    by: "faults",
+    rate: |row| &row.faults_per_s,
+    cost_cpu_pct: |report| report.causes.faults_cpu_pct,
+    cure: "Reuse memory and processes in place of making new ones, or use huge pages.",
+};
+
+pub const SWITCH_STORM: Storm = Storm {
+    id: "switch_storm",
+    events: "context switches",
+    by: "switches",
+    rate: |row| &row.cswch_per_s,
+    cost_cpu_pct: |report| report.causes.switches_cpu_pct,
+    cure: "Use fewer threads, or hand work over in larger batches.",
+};
+
+const STORMS: [Storm; 2] = [FAULT_STORM, SWITCH_STORM];
+
+impl Storm {
+    /// The least share of the whole cost that makes a storm, and of the events that makes a culprit.
+    const NOTABLE_SHARE: f64 = 0.15;
+
+    fn advice(&self, report: &Report, services: &[Service]) -> Option<Advice> {
+        let all_per_s = number((self.rate)(&report.total))?;
+        let rates = services.iter().map(|it| (it, it.sum(self.rate)));
+        let (worst, per_s) = rates.max_by(|a, b| a.1.total_cmp(&b.1))?;
+        let cost_cpu_pct = (self.cost_cpu_pct)(report);
+        let is_storm = cost_cpu_pct * report.cpu_count() as f64 >= WORTH_CPU_PCT
+            && cost_cpu_pct >= Self::NOTABLE_SHARE * report.total.cost_cpu_pct(report.lead)?
+            && per_s >= Self::NOTABLE_SHARE * all_per_s;
+        let name = printable(worst.name);
+        is_storm.then(|| Advice {
+            id: self.id,
+            headline: format!("Cut {name}'s {}", self.events),
+            evidence: format!(
+                "There are {} {} a second, and {name} has {}. {}",
+                count(all_per_s),
+                self.events,
+                count(per_s),
+                self.cure
+            ),
+            command: Some(format!("{} --by {}", worst.stacks_command(), self.by)),
+            gain_cpu_pct: Some(0.5 * cost_cpu_pct * (per_s / all_per_s).min(1.0)),
+        })
+    }
 }

@@ -1,6 +1,7 @@
 //! Each rule has a scenario that fires it, and a near miss that does not.
 
 use super::*;
+use crate::analysis::hotspots::fixtures as stacks;
 use crate::fixtures::{host, process, reading, report, sample};
 use crate::model::counters::Group;
 use crate::model::sample::{ProcessSample, Sample, WorkingSet};
@@ -151,18 +152,14 @@ fn a_dominant_syscall_gets_the_cure_that_suits_it() {
     };
     check("larger_io", "512 B each", writing(512), writing(65_536));
     check(
-        "small_io_in_guest",
-        "SR-IOV",
-        writing(512),
-        writing(512).host(|host| host.virtualized = Some(false)),
-    );
-    check(
         "batching",
-        "sys_enter_write -p 7",
+        "kptitop stacks -p 7 --syscall write",
         Scenario::calling(&[("write", 200_000), ("epoll_wait", 9_000)]),
         writing(512),
     );
-    let spread = || Scenario::calling(&[("futex", 70_000), ("openat", 70_000), ("close", 70_000)]);
+    let spread = || {
+        Scenario::calling(&["futex", "openat", "close", "stat", "lseek"].map(|name| (name, 40_000)))
+    };
     check(
         "futex_contention",
         "finer locks",
@@ -171,7 +168,7 @@ fn a_dominant_syscall_gets_the_cure_that_suits_it() {
     );
     check(
         "dominant_syscall",
-        "sys_enter_newstat",
+        "--syscall stat",
         Scenario::calling(&[("stat", 200_000)]),
         spread(),
     );
@@ -189,7 +186,7 @@ fn fault_and_switch_storms() {
     let faulting = |faults| Scenario::calling(&[]).server(|server| server.faults = Some(faults));
     check(
         "fault_storm",
-        "-e page-faults",
+        "--by faults",
         faulting(100_000),
         faulting(15_000),
     );
@@ -197,7 +194,7 @@ fn fault_and_switch_storms() {
         |switches| Scenario::calling(&[]).server(|server| server.switches = Some(switches));
     check(
         "switch_storm",
-        "-e context-switches",
+        "--by switches",
         switching(100_000),
         switching(15_000),
     );
@@ -275,4 +272,172 @@ fn the_largest_gain_leads() {
         advice.iter().map(|advice| advice.id).collect::<Vec<_>>(),
         ["pcid_hidden", "dominant_syscall", "security_decision"]
     );
+}
+
+#[test]
+fn spinning_is_told_to_block() {
+    let spinning = |name| Scenario::calling(&[(name, 400_000)]).server(|it| it.switches = Some(9));
+    let serving = || Scenario::calling(&[("recvfrom", 200_000), ("sendto", 200_000)]);
+    check(
+        "busy_waiting",
+        "block in poll",
+        spinning("recvfrom"),
+        serving(),
+    );
+    check(
+        "busy_waiting",
+        "not spin on sched_yield",
+        spinning("sched_yield"),
+        serving(),
+    );
+    let blocking = spinning("recvfrom").server(|server| server.switches = Some(100_000));
+    check(
+        "busy_waiting",
+        "spins on epoll_wait",
+        spinning("epoll_wait"),
+        blocking,
+    );
+    check(
+        "short_sleeps",
+        "sleep longer",
+        spinning("clock_nanosleep"),
+        serving(),
+    );
+}
+
+#[test]
+fn small_workers_are_judged_together() {
+    let pool = |workers: u32| {
+        let worker = |pid| process(pid, "pool", 1.0, &[("write", 10_000)]);
+        Scenario {
+            sample: sample(2, (1..=workers).map(worker).collect()),
+            ..busy()
+        }
+    };
+    check(
+        "larger_io",
+        "The 16 pool processes call write 160k/s",
+        pool(16),
+        pool(1),
+    );
+    check("larger_io", "kptitop stacks -p pool", pool(16), pool(1));
+}
+
+#[test]
+fn what_is_suggested_exists_on_that_kernel() {
+    let on = |kernel: &str, calls: &[(&str, u64)]| {
+        let scenario = Scenario::calling(calls).host(|host| host.kernel = Some(kernel.into()));
+        format!("{:?}", scenario.advice())
+    };
+    let messages = [("recvfrom", 200_000), ("sendto", 200_000)];
+    assert!(on("6.1.0", &messages).contains("io_uring"));
+    assert!(!on("4.19.0", &messages).contains("io_uring"));
+    assert!(on("6.1.0", &[("close", 900_000)]).contains("Use close_range"));
+    assert!(on("4.19.0", &[("close", 900_000)]).contains("Lower the limit"));
+}
+
+#[test]
+fn a_clock_source_that_serves_the_vdso_is_not_blamed() {
+    let timing = |source: &str| {
+        Scenario::calling(&[("clock_gettime", 200_000)])
+            .host(|host| host.clocksource = Some(source.into()))
+    };
+    check("clock_source", "hpet", timing("hpet"), timing("kvm-clock"));
+    check(
+        "cpu_clock",
+        "CPU-time clock",
+        timing("kvm-clock"),
+        timing("hpet"),
+    );
+}
+
+#[test]
+fn no_size_is_under_a_byte_and_no_kernel_thread_is_blamed() {
+    let moving =
+        |bytes| Scenario::calling(&[("write", 200_000)]).server(|it| it.io_bytes = Some(bytes));
+    assert!(format!("{:?}", moving(180_000).advice()).contains("about 1 B each"));
+    assert!(format!("{:?}", moving(9).advice()).contains("most move no data"));
+    let mut scenario = Scenario::calling(&[]).server(|server| server.switches = Some(100_000));
+    let mut worker = process(9, "kworker/0:1", 50.0, &[]);
+    worker.who.kernel_thread = true;
+    worker.switches = Some(200_000);
+    scenario.sample = sample(2, vec![scenario.sample.processes.remove(0), worker]);
+    let words = format!("{:?}", scenario.advice());
+    assert!(
+        words.contains("server's context switches") && !words.contains("kworker"),
+        "{words}"
+    );
+}
+
+/// The ids of the advice for one site, whose calls all have this target and this error.
+fn ids_for_site(syscall: &str, target: &str, error: &str, bytes: Option<f64>) -> Vec<&'static str> {
+    let mut site = stacks::site("lookup", syscall, 200_000.0, target, error);
+    site.bytes_per_call = bytes;
+    let hotspots = stacks::hotspots(vec![site]);
+    let advice = advise_on_stacks(&host(KptiState::On, true), &hotspots);
+    for item in &advice {
+        assert!(item.evidence.contains("lookup") && item.evidence.contains(target));
+    }
+    advice.iter().map(|advice| advice.id).collect()
+}
+
+#[test]
+fn a_target_or_a_result_gives_the_cause_away() {
+    for (syscall, target, error, bytes, expected) in [
+        (
+            "newfstatat",
+            "/etc/app.conf",
+            "ENOENT",
+            None,
+            &["missing_file"][..],
+        ),
+        (
+            "newfstatat",
+            "/etc/localtime",
+            "",
+            None,
+            &["time_zone_file"],
+        ),
+        (
+            "read",
+            "/sys/fs/cgroup/cpu.max",
+            "",
+            Some(11.0),
+            &["cgroup_file"],
+        ),
+        ("openat", "/etc/resolv.conf", "", None, &["name_lookups"]),
+        ("read", "/dev/urandom", "", Some(16.0), &["random_device"]),
+        ("recvfrom", "UNIX socket", "EAGAIN", None, &["busy_waiting"]),
+        ("close", "", "EBADF", None, &["close_range"]),
+        ("clock_nanosleep", "", "EPERM", None, &["failing_call"]),
+        (
+            "clock_gettime",
+            "CLOCK_THREAD_CPUTIME_ID",
+            "",
+            None,
+            &["cpu_clock"],
+        ),
+        ("write", "/dev/null", "", Some(10.0), &["larger_io"]),
+        ("write", "/dev/null", "", Some(65_536.0), &[]),
+        (
+            "write",
+            "TCP to 127.0.0.1:80",
+            "",
+            Some(10.0),
+            &["batching"],
+        ),
+        (
+            "write",
+            "/dev/vdb",
+            "",
+            Some(512.0),
+            &["larger_io", "small_io_in_guest"],
+        ),
+    ] {
+        assert_eq!(
+            ids_for_site(syscall, target, error, bytes),
+            expected,
+            "{syscall} {target}"
+        );
+    }
 }

@@ -3,6 +3,7 @@
 mod common;
 mod pricing;
 mod recording;
+mod stacks;
 mod watching;
 
 use clap::{Parser, Subcommand};
@@ -10,6 +11,7 @@ use clap::{Parser, Subcommand};
 pub use common::{Live, Only, Printing, SourceChoice, TextOrJson};
 pub use pricing::{Bench, Estimate, Load, RatesFrom, Switch, Trial};
 pub use recording::{Diff, Record, Replay};
+pub use stacks::{StackFormat, Stacks};
 pub use watching::{Check, Serve, Stat, Wss};
 
 const AFTER_HELP: &str = "\
@@ -33,6 +35,8 @@ pub struct Cli {
 pub enum Command {
     /// Print a row per interval, or one report over a command
     Stat(Stat),
+    /// Show the code behind the syscalls, with the files that it calls on
+    Stacks(Stacks),
     /// Show KPTI, PCID and the rest with evidence, which sources work, and advice
     Check(Check),
     /// Run the cost model on rates typed in, per busy CPU

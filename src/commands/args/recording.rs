@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::Args;
 
 use super::common::{Live, Only, Printing, TextOrJson};
+use super::stacks::StackFormat;
 use crate::text::parse;
 
 #[derive(Args)]
@@ -18,6 +19,9 @@ pub struct Record {
     /// Overwrite the file if it exists
     #[arg(long)]
     pub force: bool,
+    /// Keep call stacks too, with the paths and sockets that the calls were made on
+    #[arg(long)]
+    pub stacks: bool,
     #[command(flatten)]
     pub live: Live,
 }
@@ -26,6 +30,9 @@ pub struct Record {
 pub struct Replay {
     /// The recording; it is printed if any output option is given or stdout is no terminal
     pub file: PathBuf,
+    /// Print only the stacks that record --stacks kept, added up
+    #[arg(long, value_enum, value_name = "FORMAT", num_args = 0..=1, conflicts_with_all = ["per_cpu", "cpus"])]
+    pub stacks: Option<Option<StackFormat>>,
     #[command(flatten)]
     pub printing: Printing,
     #[command(flatten)]

@@ -3,13 +3,13 @@
 use std::collections::HashSet;
 use std::os::fd::{OwnedFd, RawFd};
 
-use aya_obj::Object;
-use aya_obj::generated::bpf_insn;
+use aya_obj::generated::{bpf_insn, bpf_prog_type};
+use aya_obj::{Object, ProgramSection};
 use bytemuck::Pod;
 
 use crate::model::reason::{Facility, Reason};
 use crate::sources::denial;
-use crate::sys::bpf::{LoadError, Map, PerCpuArray, load_raw_tracepoint};
+use crate::sys::bpf::{LoadError, Map, PerCpuArray, load_program};
 
 const CALL_HELPER: u8 = 0x85;
 const SET_R0: u8 = 0xb7;
@@ -98,10 +98,14 @@ impl Loader {
             .get(&place)
             .ok_or_else(|| broken(name))?;
         let shown_name = format!("kptitop_{}", name.trim_start_matches("on_"));
+        let kind = match program.section {
+            ProgramSection::PerfEvent => bpf_prog_type::BPF_PROG_TYPE_PERF_EVENT,
+            _ => bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT,
+        };
         let mut reason = broken(name);
         for helpers in without {
             let instructions = without_helpers(&function.instructions, helpers);
-            match load_raw_tracepoint(&shown_name, &instructions, &program.license) {
+            match load_program(kind, &shown_name, &instructions, &program.license) {
                 Ok(loaded) => return Ok(loaded),
                 Err(error) => reason = explain(error),
             }

@@ -12,11 +12,12 @@ use bytemuck::Pod;
 use super::{blank, bpf, bpf_descriptor};
 
 /// The kinds that hold one value under a key. The per-CPU kinds hold one for each CPU.
-const SINGLE_VALUED: [bpf_map_type; 4] = [
+const SINGLE_VALUED: [bpf_map_type; 5] = [
     BPF_MAP_TYPE_HASH,
     BPF_MAP_TYPE_LRU_HASH,
     BPF_MAP_TYPE_ARRAY,
     BPF_MAP_TYPE_PERF_EVENT_ARRAY,
+    BPF_MAP_TYPE_CGROUP_ARRAY,
 ];
 const ENTRIES_PER_BATCH: usize = 256;
 

@@ -46,7 +46,8 @@ pub struct LoadError {
     pub verifier_log: String,
 }
 
-pub fn load_raw_tracepoint(
+pub fn load_program(
+    kind: bpf_prog_type,
     name: &str,
     instructions: &[bpf_insn],
     license: &CStr,
@@ -58,7 +59,7 @@ pub fn load_raw_tracepoint(
             *to = from as libc::c_char;
         }
         attr.__bindgen_anon_3.prog_name = short_name;
-        attr.__bindgen_anon_3.prog_type = bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT as u32;
+        attr.__bindgen_anon_3.prog_type = kind as u32;
         attr.__bindgen_anon_3.insns = instructions.as_ptr() as u64;
         attr.__bindgen_anon_3.insn_cnt = instructions.len() as u32;
         attr.__bindgen_anon_3.license = license.as_ptr() as u64;

@@ -12,9 +12,9 @@ use crate::model::host::KptiState;
 use crate::output::table::labelled;
 use crate::output::text;
 use crate::output::verdict::Verdict;
-use crate::sys::process::utc_offset_s;
 use crate::text::human::{self, printable};
 use crate::tui::app::{App, Mode, View};
+use crate::tui::stacks::Pane;
 
 /// From this width the verdict gets one line and not two.
 const WIDE: u16 = 150;
@@ -54,16 +54,9 @@ fn fitting<'a>(phrases: impl IntoIterator<Item = Span<'a>>, width: u16) -> Line<
 
 fn host_line(app: &App, area: Rect, buffer: &mut Buffer, look: Look) {
     let report = app.report();
-    let clock = report.as_ref().map_or(String::new(), |report| {
-        human::clock(
-            report.end_unix_ms,
-            if look.local_time {
-                utc_offset_s(report.end_unix_ms)
-            } else {
-                0
-            },
-        )
-    });
+    let clock = report
+        .as_ref()
+        .map_or(String::new(), |report| look.clock(report.end_unix_ms));
     let scope = report.iter().flat_map(|report| {
         let cpus = report
             .scope
@@ -126,48 +119,45 @@ fn verdict(app: &App) -> Line<'static> {
 }
 
 fn tabs(app: &mut App, area: Rect, buffer: &mut Buffer) {
+    let state = playing_state(app).unwrap_or_default();
+    let all_titles: usize = View::ALL.iter().map(|view| view.title().len() + 4).sum();
+    let has_room = all_titles + state.len() <= area.width.into();
     let mut x = area.x;
     for (view, number) in View::ALL.into_iter().zip(1..) {
         let is_open = view == app.view;
-        let label = if is_open || area.width >= 64 {
+        let label = if is_open || has_room {
             format!(" {number} {} ", view.title())
         } else {
             format!(" {number} ")
         };
-        let place = Rect {
-            x,
-            width: label.len() as u16,
-            ..area
-        }
-        .intersection(area);
-        Span::styled(
-            label,
-            if is_open {
-                Style::new().reversed().bold()
-            } else {
-                Style::new()
-            },
-        )
-        .render(place, buffer);
+        let width = label.len() as u16;
+        let place = Rect { x, width, ..area }.intersection(area);
+        let style = if is_open {
+            Style::new().reversed().bold()
+        } else {
+            Style::new()
+        };
+        Span::styled(label, style).render(place, buffer);
         app.drawn.tabs.push((place, view));
         x += place.width;
     }
-    let (held, number) = (
-        app.timeline.range(),
-        app.shown.as_ref().map_or(0, |shown| shown.number),
-    );
-    let state = match (app.timeline.is_live(), app.paused) {
+    Line::from(state.yellow().reversed())
+        .right_aligned()
+        .render(area, buffer);
+}
+
+fn playing_state(app: &App) -> Option<String> {
+    let held = app.timeline.range();
+    let number = app.shown.as_ref().map_or(0, |shown| shown.number);
+    Some(match (app.timeline.is_live(), app.paused) {
         _ if app.calibration.is_some() => " FIGURES HELD ".into(),
-        (true, false) => return,
+        (true, false) => return None,
         (true, true) => {
             format!(" PAUSED {} ", number as i64 + 1 - held.end as i64).replace(" 0 ", " ")
         }
         (false, true) => format!(" PAUSED {}/{} ", number + 1, held.end),
         (false, false) => format!(" PLAY {}/{} x{} ", number + 1, held.end, app.replay_speed),
-    };
-    Line::from(state.yellow().reversed())
-        .right_aligned()
-        .render(area, buffer);
+    })
 }
 
 fn notice(app: &App) -> Option<String> {
@@ -184,7 +174,11 @@ fn notice(app: &App) -> Option<String> {
 
 fn footer(app: &App, area: Rect, buffer: &mut Buffer) {
     if app.mode == Mode::Filter {
-        let typed = Span::from(format!("/{}", printable(&app.listing().filter)));
+        let words = match app.view {
+            View::Stacks => &app.stacks.search,
+            _ => &app.listing().filter,
+        };
+        let typed = Span::from(format!("/{}", printable(words)));
         return Line::from(vec![
             typed,
             " ".reversed(),
@@ -198,6 +192,19 @@ fn footer(app: &App, area: Rect, buffer: &mut Buffer) {
     let live = app.timeline.is_live();
     let keys: &[&str] = match app.view {
         _ if app.mode == Mode::Help => &["Esc back", "j,k scroll"],
+        View::Stacks if app.stacks.pane == Pane::Flame => {
+            &["Enter zoom", "Esc back", "/ search", "n next", "e SVG"]
+        }
+        View::Stacks if !live => &["f flame", "a all", "/ search", "Left,Right step", "e SVG"],
+        View::Stacks => &[
+            "f flame",
+            "a all",
+            "c again",
+            "m measure",
+            "/ search",
+            "e SVG",
+            "K kernel",
+        ],
         _ if !live => &[
             "Space play",
             "Left,Right step",
@@ -212,10 +219,9 @@ fn footer(app: &App, area: Rect, buffer: &mut Buffer) {
         }
         View::Curve => &["b calibrate", "d demo", "c next set", "j,k process"],
         View::Host => &["j,k scroll", "b calibrate"],
-        _ if app.focus().is_some() => {
-            &["Esc back", "w working set", "Enter callers", "Space pause"]
-        }
+        _ if app.focus().is_some() => &["Enter code", "Esc back", "w working set", "Space pause"],
         _ => &[
+            "7 code",
             "/ filter",
             "s sort",
             "b calibrate",

@@ -33,11 +33,7 @@ pub fn draw(app: &mut App, area: Rect, buffer: &mut Buffer) {
         .map(|column| (column.title, column.help))
         .collect();
     let mut lines = Vec::new();
-    for (title, entries) in [
-        ("Keys", &KEYS[..]),
-        ("Marks", &MARKS),
-        ("Columns", &column_help),
-    ] {
+    for (title, entries) in [("Keys", KEYS), ("Marks", &MARKS), ("Columns", &column_help)] {
         lines.push(Line::from(format!(" {title}")).bold().cyan());
         let wrapped = entries.iter().flat_map(|(label, text)| {
             labelled(&format!("  {label}"), 18, text, usize::from(area.width) - 1)

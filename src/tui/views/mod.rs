@@ -5,10 +5,12 @@ mod chrome;
 mod cpus;
 mod curve;
 mod demo;
+mod flame;
 mod help;
 mod host;
 mod overview;
 mod processes;
+mod stacks;
 mod syscalls;
 mod table;
 
@@ -22,6 +24,8 @@ use super::app::{App, Drawn, Mode, View};
 use super::listing::Topic;
 use crate::analysis::report::{Lead, Report, Severity};
 use crate::output::plot;
+use crate::sys::process::utc_offset_s;
+use crate::text::human;
 
 const SMALLEST: (u16, u16) = (40, 10);
 
@@ -47,6 +51,15 @@ impl Look {
             local_time: true,
         }
     }
+
+    fn clock(self, unix_ms: u64) -> String {
+        let offset_s = if self.local_time {
+            utc_offset_s(unix_ms)
+        } else {
+            0
+        };
+        human::clock(unix_ms, offset_s)
+    }
 }
 
 pub fn draw(app: &mut App, buffer: &mut Buffer, look: Look) {
@@ -65,6 +78,7 @@ pub fn draw(app: &mut App, buffer: &mut Buffer, look: Look) {
     match (app.report(), app.view) {
         _ if app.mode == Mode::Help => help::draw(app, body, buffer),
         (_, View::Host) => host::draw(app, body, buffer),
+        (_, View::Stacks) => stacks::draw(app, body, buffer, look),
         (_, View::Curve) => curve::draw(app, body, buffer),
         (None, _) => Line::from(" Counting the first interval...")
             .dim()
@@ -72,7 +86,7 @@ pub fn draw(app: &mut App, buffer: &mut Buffer, look: Look) {
         (Some(report), View::Overview) => overview::draw(app, &report, body, buffer),
         (Some(report), View::Cpus) => cpus::draw(app, &report, body, buffer),
         (Some(report), View::Processes | View::Syscalls) => {
-            draw_listing(app, &report, body, buffer)
+            draw_listing(app, &report, body, buffer, look)
         }
     }
     if let Mode::Confirm { question, .. } = &app.mode {
@@ -89,9 +103,9 @@ pub fn draw(app: &mut App, buffer: &mut Buffer, look: Look) {
     }
 }
 
-fn draw_listing(app: &mut App, report: &Report, area: Rect, buffer: &mut Buffer) {
+fn draw_listing(app: &mut App, report: &Report, area: Rect, buffer: &mut Buffer, look: Look) {
     match app.listing().topic.clone() {
-        Topic::SyscallsOf(pid) => processes::draw_one(app, report, pid, area, buffer),
+        Topic::SyscallsOf(pid) => processes::draw_one(app, report, pid, area, buffer, look),
         Topic::Syscalls => syscalls::draw(app, report, None, area, buffer),
         Topic::CallersOf(name) => syscalls::draw(app, report, Some(&name), area, buffer),
         _ => processes::draw(app, report, area, buffer),

@@ -8,13 +8,17 @@ use ratatui::widgets::{Paragraph, Widget};
 
 use super::charts::{self, Series};
 use super::table::{self, Table};
-use super::{take_bottom, take_top};
+use super::{Look, take_bottom, take_top};
 use crate::analysis::report::{GroupBy, Lead, Report, Row, Subject};
+use crate::model::value::{Quality, measured};
 use crate::output::columns;
 use crate::output::verdict::loss_with_range;
 use crate::text::human::{bytes, printable};
 use crate::tui::app::App;
 use crate::tui::listing::{RowKey, Topic};
+
+/// From this width a process's threads go beside its syscalls, and not below them.
+const SIDE_BY_SIDE: u16 = 100;
 
 pub fn draw(app: &mut App, report: &Report, mut area: Rect, buffer: &mut Buffer) {
     let rows = app.listing().rows(report);
@@ -29,7 +33,14 @@ pub fn draw(app: &mut App, report: &Report, mut area: Rect, buffer: &mut Buffer)
     table::listing(app, report, &rows, None, area, buffer);
 }
 
-pub fn draw_one(app: &mut App, report: &Report, pid: u32, mut area: Rect, buffer: &mut Buffer) {
+pub fn draw_one(
+    app: &mut App,
+    report: &Report,
+    pid: u32,
+    mut area: Rect,
+    buffer: &mut Buffer,
+    look: Look,
+) {
     let row = report
         .processes
         .iter()
@@ -46,24 +57,60 @@ pub fn draw_one(app: &mut App, report: &Report, pid: u32, mut area: Rect, buffer
         charts::history(app, report, Series::Syscalls, Some(pid), left, buffer);
         charts::history(app, report, Series::Cost, Some(pid), right, buffer);
     }
-    let threads: Vec<&Row> = report
-        .threads
-        .iter()
-        .filter(|row| matches!(row.subject, Subject::Thread { pid: of, .. } if of == pid))
-        .collect();
-    let thread_area = if area.width >= 80 {
+    let threads = threads_of(app, report, pid);
+    let mut thread_area = if area.width >= SIDE_BY_SIDE {
         let [calls, threads] =
-            Layout::horizontal([Constraint::Min(40), Constraint::Min(40)]).areas(area);
+            Layout::horizontal([Constraint::Min(44), Constraint::Min(56)]).areas(area);
         area = calls;
         threads
     } else {
         let height = (threads.len() as u16)
-            .saturating_add(1)
+            .saturating_add(2)
             .min(area.height / 2);
         take_bottom(&mut area, height)
     };
     table::listing(app, report, &app.listing().rows(report), None, area, buffer);
+    if let Some(origin) = origin_of_thread_rates(app, pid, look).filter(|_| !threads.is_empty()) {
+        Line::from(origin)
+            .dim()
+            .render(take_bottom(&mut thread_area, 1), buffer);
+    }
     draw_threads(app, report, &threads, thread_area, buffer);
+}
+
+/// Only a capture of stacks counts syscalls by thread.
+fn threads_of(app: &App, report: &Report, pid: u32) -> Vec<Row> {
+    let captured = app
+        .stacks
+        .syscalls_of(pid)
+        .map_or(&[][..], |capture| &capture.threads);
+    let mut threads = Vec::new();
+    for row in &report.threads {
+        if let Subject::Thread { pid: of, tid, .. } = row.subject
+            && of == pid
+        {
+            let mut row = row.clone();
+            if let Some(rate) = captured.iter().find(|rate| rate.tid == tid) {
+                row.syscalls_per_s = measured(rate.per_s, Quality::Sampled);
+            }
+            threads.push(row);
+        }
+    }
+    threads
+}
+
+fn origin_of_thread_rates(app: &App, pid: u32, look: Look) -> Option<String> {
+    let title = columns::SYSCALLS.title;
+    if app.stacks.is_capturing {
+        return Some(format!(" Capturing the threads' {title}..."));
+    }
+    let clock = look.clock(app.stacks.syscalls_of(pid)?.end_unix_ms);
+    let again = if app.timeline.is_live() {
+        "; c again"
+    } else {
+        ""
+    };
+    Some(format!(" {title} is as of {clock}{again}"))
 }
 
 fn facts(row: &Row, lead: Lead) -> Vec<Line<'static>> {
@@ -125,11 +172,12 @@ fn facts(row: &Row, lead: Lead) -> Vec<Line<'static>> {
     ]
 }
 
-fn draw_threads(app: &App, report: &Report, threads: &[&Row], mut area: Rect, buffer: &mut Buffer) {
+fn draw_threads(app: &App, report: &Report, threads: &[Row], mut area: Rect, buffer: &mut Buffer) {
     let columns = vec![
         &columns::TID,
         &columns::THREAD,
         &columns::CPU_TIME,
+        &columns::SYSCALLS,
         &columns::SWITCHES,
         &columns::FAULTS,
     ];

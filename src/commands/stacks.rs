@@ -1,0 +1,234 @@
+//! `kptitop stacks`.
+
+use std::io::{self, IsTerminal};
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::{Child, Command, ExitCode, ExitStatus};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::args::{SourceChoice, StackFormat, Stacks};
+use super::setup::{BadUsage, Setup};
+use super::streams::{Sink, note};
+use crate::analysis::advice::advise_on_stacks;
+use crate::analysis::hotspots::Hotspots;
+use crate::cost::CostModel;
+use crate::model::host::Host;
+use crate::model::stacks::{By, Capture};
+use crate::output::json;
+use crate::output::stacks::{self as output, words};
+use crate::stacks::{Capturer, Request, Scope};
+use crate::sys::files::Target;
+use crate::sys::process::{die_with_parent, keep_descriptor_limit, process_cpu_time};
+use crate::sys::signals::{Signalled, Signals};
+
+const SITES_IN_TEXT: usize = 15;
+const WIDTH_WITHOUT_TERMINAL: usize = 120;
+const AS_LONG_AS_IT_RUNS: Duration = Duration::from_secs(365 * 86_400);
+/// How long a command has to end, once it is asked to.
+const TIME_TO_END: Duration = Duration::from_secs(2);
+
+pub fn run(args: Stacks) -> Result<ExitCode> {
+    check_usage(&args)?;
+    let setup = Setup::new(&args.live)?;
+    if let Some(message) = &setup.profile.note {
+        note(message);
+    }
+    if let Some(path) = args
+        .output
+        .as_deref()
+        .filter(|path| *path != Path::new("-"))
+    {
+        Target::open(path, None)
+            .and_then(|target| target.check_writable())
+            .with_context(|| format!("can't write {}", path.display()))?;
+    }
+    let mut command = prepare_command(&args)?;
+    let interrupted = watch_signals()?;
+    let request = request(&args, &setup);
+    let capturer =
+        Capturer::open(&request).map_err(|why| anyhow!(words::refusal(args.by, &why)))?;
+    let mut child = None;
+    let capture = capturer.run(&mut || {
+        if let Some(mut command) = command.take() {
+            child = Some(command.spawn());
+        }
+        let is_over = match (&mut child, &request.scope) {
+            (Some(Ok(child)), _) => !matches!(child.try_wait(), Ok(None)),
+            (Some(Err(_)), _) => true,
+            (None, Scope::Pids(pids)) => pids.iter().all(|pid| process_cpu_time(*pid).is_none()),
+            (None, _) => false,
+        };
+        is_over || interrupted.load(Ordering::Relaxed)
+    });
+    let status = match child {
+        Some(Err(error)) => return Ok(not_run(&args, &error)),
+        Some(Ok(child)) => end(child)?,
+        None => 0,
+    };
+    let capture = capture.map_err(|why| anyhow!(words::refusal(args.by, &why)))?;
+    let model = CostModel::new(&setup.host, setup.profile.profile.as_ref());
+    let printing = Printing {
+        format: args
+            .format
+            .unwrap_or_else(|| format_of(args.output.as_deref())),
+        top: args.top.map(|top| top as usize),
+        output: args.output.as_deref(),
+    };
+    printing.print(&setup.host, &model, capture)?;
+    Ok(ExitCode::from(status))
+}
+
+fn check_usage(args: &Stacks) -> Result<(), BadUsage> {
+    let only = &args.live.only;
+    let complaint = if args.syscall.is_some() && args.by != By::Syscalls {
+        "--syscall goes only with --by syscalls"
+    } else if args.kernel && args.by == By::Syscalls {
+        "a syscall is sampled as it returns, when its kernel frames are gone; use --by cpu --kernel"
+    } else if args.live.interval.is_some() {
+        "stacks has no interval; use --duration"
+    } else if !matches!(args.live.source, SourceChoice::Auto) {
+        "stacks chooses its own source; leave --source out"
+    } else if !only.pid.is_empty() && only.cgroup.is_some() {
+        "give -p or --cgroup, and not both"
+    } else {
+        return Ok(());
+    };
+    Err(BadUsage(complaint.into()))
+}
+
+fn request(args: &Stacks, setup: &Setup) -> Request {
+    let settings = &setup.settings;
+    let mut request = Request::like(&setup.host, &settings.selection, settings.budget);
+    request.may_cycle |= settings.cycle_quiet_cpus;
+    if let Some(program) = args.command.first() {
+        request.scope = Scope::Command(program.to_string_lossy().into());
+        request.duration = AS_LONG_AS_IT_RUNS;
+    }
+    request.by = args.by;
+    request.only_syscall = args.syscall;
+    request.kernel_frames = args.kernel;
+    request.duration = args.duration.unwrap_or(request.duration);
+    request
+}
+
+fn prepare_command(args: &Stacks) -> Result<Option<Command>> {
+    let Some((program, arguments)) = args.command.split_first() else {
+        return Ok(None);
+    };
+    let mut command = Command::new(program);
+    command.args(arguments).stdout(io::stderr());
+    keep_descriptor_limit(die_with_parent(&mut command))?;
+    Ok(Some(command))
+}
+
+/// Ctrl-C and the like end the capture early, and it is still printed. So does Ctrl-Z, since a
+/// stopped kptitop could not keep the probe to its budget.
+fn watch_signals() -> Result<Arc<AtomicBool>> {
+    crate::sources::denial::ensure_spare_descriptors()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let mut signals = runtime.block_on(async { Signals::listen() })?;
+    let interrupted = Arc::new(AtomicBool::new(false));
+    let flag = interrupted.clone();
+    std::thread::Builder::new().spawn(move || {
+        while runtime.block_on(signals.next()) == Signalled::Resumed {}
+        flag.store(true, Ordering::Relaxed);
+    })?;
+    Ok(interrupted)
+}
+
+/// The statuses are a shell's.
+fn not_run(args: &Stacks, error: &io::Error) -> ExitCode {
+    note(&format!("can't run {}: {error}", args.command[0].display()));
+    ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
+        127
+    } else {
+        126
+    })
+}
+
+/// The command's status. One that kptitop had to end has not failed.
+fn end(mut child: Child) -> Result<u8> {
+    if let Some(status) = child.try_wait()? {
+        return Ok(shell_status(status));
+    }
+    let _ = kill(Pid::from_raw(child.id() as i32), Signal::SIGTERM);
+    let asked = Instant::now();
+    while child.try_wait()?.is_none() && asked.elapsed() < TIME_TO_END {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    let _ = child.kill();
+    child.wait()?;
+    Ok(0)
+}
+
+fn shell_status(status: ExitStatus) -> u8 {
+    status
+        .code()
+        .or(status.signal().map(|signal| 128 + signal))
+        .unwrap_or(1) as u8
+}
+
+pub fn format_of(output: Option<&Path>) -> StackFormat {
+    match output.and_then(Path::extension).and_then(|it| it.to_str()) {
+        Some("svg") => StackFormat::Svg,
+        Some("json") => StackFormat::Json,
+        Some("folded") => StackFormat::Folded,
+        _ => StackFormat::Text,
+    }
+}
+
+pub struct Printing<'a> {
+    pub format: StackFormat,
+    pub top: Option<usize>,
+    pub output: Option<&'a Path>,
+}
+
+impl Printing<'_> {
+    pub fn print(&self, host: &Host, model: &CostModel, capture: Capture) -> Result<()> {
+        let text = self.render(host, model, capture);
+        Sink::file_or(self.output, Sink::stdout())?.write(&text)
+    }
+
+    pub fn render(&self, host: &Host, model: &CostModel, capture: Capture) -> String {
+        let hotspots = Hotspots::new(host, model, capture);
+        let advice = advise_on_stacks(host, &hotspots);
+        match self.format {
+            StackFormat::Text => output::text(
+                &hotspots,
+                &advice,
+                self.top.unwrap_or(SITES_IN_TEXT),
+                self.width(),
+            ),
+            StackFormat::Json => json::line(&output::json(
+                &hotspots,
+                &advice,
+                self.top.unwrap_or(usize::MAX),
+            )),
+            StackFormat::Svg => output::svg(&hotspots),
+            StackFormat::Folded => {
+                for message in words::notes(&hotspots) {
+                    note(&message);
+                }
+                output::folded(&hotspots)
+            }
+        }
+    }
+
+    fn width(&self) -> usize {
+        let is_terminal = self.output.is_none() && io::stdout().is_terminal();
+        let size = is_terminal
+            .then(crossterm::terminal::size)
+            .and_then(Result::ok);
+        size.map_or(WIDTH_WITHOUT_TERMINAL, |(columns, _)| {
+            usize::from(columns).max(60)
+        })
+    }
+}

@@ -1,0 +1,190 @@
+//! Named call stacks from one capture. They hold no address, so they mean the same on any machine.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::cgroup::is_under;
+use super::syscall::SyscallId;
+
+/// The event that a capture samples.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum By {
+    #[default]
+    Syscalls,
+    Cpu,
+    Faults,
+    Switches,
+}
+
+impl By {
+    pub const ALL: [Self; 4] = [Self::Syscalls, Self::Cpu, Self::Faults, Self::Switches];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Syscalls => "syscalls",
+            Self::Cpu => "cpu",
+            Self::Faults => "faults",
+            Self::Switches => "switches",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Capture {
+    pub end_unix_ms: u64,
+    pub duration_s: f64,
+    pub by: By,
+    /// Such as `pid 4211`; `None` is the whole host.
+    pub scope: Option<String>,
+    /// The one syscall that was sampled, if only one was.
+    pub only_syscall: Option<String>,
+    pub effort: Effort,
+    pub processes: Vec<Owner>,
+    pub threads: Vec<ThreadRate>,
+    pub sites: Vec<Site>,
+}
+
+/// How a capture was made, and what it cost.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Effort {
+    /// Without privilege only perf is used, and it sees user mode alone.
+    pub unprivileged: bool,
+    pub samples: u64,
+    /// Samples that found the buffer full. The others are scaled to stand for them.
+    pub dropped: u64,
+    pub windows: u32,
+    pub duty_pct: f64,
+    /// What the CPU that paid most lost, attaching included. A timer's cost can't be timed.
+    pub overhead_pct: Option<f64>,
+    /// The standard error of the total rate.
+    pub error_pct: Option<f64>,
+    /// The budget ran out on a host whose CPUs must not be interrupted, so the capture ended early.
+    pub ended_early: bool,
+}
+
+/// A process that has samples.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Owner {
+    pub pid: u32,
+    pub name: String,
+    pub cgroup: Option<String>,
+    /// How many CPUs it kept busy, if it lived long enough to tell.
+    pub busy_cpus: Option<f64>,
+    /// Why many of its frames have no name.
+    pub unnamed: Option<Unnamed>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unnamed {
+    /// It runs generated code and writes no perf map, or is an interpreter that could write one.
+    NoPerfMap(Runtime),
+    /// This file has no symbols for the code, and no debug file was found.
+    Stripped(String),
+    /// This file could not be opened or is not a 64-bit ELF file.
+    Unreadable(String),
+    /// Its list of mappings could not be read.
+    NoMappings,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Runtime {
+    Node,
+    Java,
+    Python,
+    Dotnet,
+    Erlang,
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ThreadRate {
+    pub pid: u32,
+    pub tid: u32,
+    pub per_s: f64,
+}
+
+/// One stack of one process, and what was done from it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Site {
+    pub pid: u32,
+    pub name: Arc<str>,
+    pub syscall: Option<SyscallId>,
+    /// Leaf first. A kernel frame ends in `KERNEL_MARK`.
+    pub frames: Vec<Arc<str>>,
+    /// The stack goes on beyond the last frame.
+    pub cut: bool,
+    /// Which frame is the program's own code, past the wrappers of its libraries.
+    pub caller: usize,
+    /// Where in that frame the call is: `file.c:12`, or else `program+0x1a2b`.
+    pub location: Option<String>,
+    pub samples: u64,
+    /// Events a second; by CPU time, seconds of it a second.
+    pub per_s: f64,
+    pub bytes_per_call: Option<f64>,
+    /// The calls that succeeded and found nothing: a poll with no event, or a read of 0 bytes.
+    pub empty_pct: f64,
+    /// Each list has the largest share first, and shares are of the site's events.
+    pub targets: Vec<Share>,
+    pub errors: Vec<Share>,
+}
+
+pub const KERNEL_MARK: &str = " [k]";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Share {
+    pub name: String,
+    pub share_pct: f64,
+}
+
+impl Site {
+    pub fn caller_name(&self) -> Option<&str> {
+        self.frames.get(self.caller).map(|frame| &**frame)
+    }
+
+    pub fn failing_pct(&self) -> f64 {
+        self.errors.iter().map(|error| error.share_pct).sum()
+    }
+}
+
+impl Capture {
+    pub fn total_per_s(&self) -> f64 {
+        self.sites.iter().map(|site| site.per_s).sum()
+    }
+
+    pub fn owner(&self, pid: u32) -> Option<&Owner> {
+        self.processes.iter().find(|owner| owner.pid == pid)
+    }
+
+    /// Only these processes, and only those in or below this cgroup.
+    pub fn narrowed(&self, pids: Option<&[u32]>, cgroup: Option<&str>) -> Self {
+        let mut narrow = self.clone();
+        narrow.processes.retain(|owner| {
+            let is_under = |wanted| {
+                owner
+                    .cgroup
+                    .as_deref()
+                    .is_some_and(|own| is_under(own, wanted))
+            };
+            pids.is_none_or(|pids| pids.contains(&owner.pid)) && cgroup.is_none_or(is_under)
+        });
+        let kept: BTreeSet<u32> = narrow.processes.iter().map(|owner| owner.pid).collect();
+        narrow.sites.retain(|site| kept.contains(&site.pid));
+        narrow.threads.retain(|thread| kept.contains(&thread.pid));
+        narrow.scope = label_of(pids, cgroup).or(narrow.scope);
+        narrow
+    }
+}
+
+pub fn label_of(pids: Option<&[u32]>, cgroup: Option<&str>) -> Option<String> {
+    let pids = pids.map(|pids| Vec::from_iter(pids.iter().map(u32::to_string)).join(","));
+    let of_pids = pids.map(|list| format!("pid {list}"));
+    of_pids.or(cgroup.map(|path| format!("cgroup {path}")))
+}

@@ -1,0 +1,18 @@
+//! Call stacks as text, folded stacks, a flame graph in SVG, and JSON.
+
+mod comparison;
+mod folded;
+mod json;
+mod svg;
+mod table;
+#[cfg(test)]
+mod tests;
+mod text;
+pub mod words;
+
+pub use comparison::{comparison_json, comparison_text};
+pub use folded::folded;
+pub use json::json;
+pub use svg::svg;
+pub use table::{Field, SiteTable};
+pub use text::text;

@@ -1,0 +1,183 @@
+//! The table of sites, for the screen and for text alike.
+
+use unicode_width::UnicodeWidthStr;
+
+use super::words::{self, keep_end, keep_start};
+use crate::analysis::hotspots::{Hotspots, Spot};
+use crate::model::stacks::By;
+use crate::text::human::{count, percent, printable};
+
+/// Columns are sized by this many of the dearest sites, so that a rare long name takes no room.
+const MEASURED_SPOTS: usize = 12;
+const NARROWEST_FROM: usize = 18;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Field {
+    Process,
+    Syscall,
+    Rate,
+    Share,
+    Cost,
+    From,
+    On,
+    Result,
+}
+
+impl Field {
+    fn is_number(self) -> bool {
+        matches!(self, Self::Rate | Self::Share | Self::Cost)
+    }
+
+    /// The least width that is still of use, and the most that is worth giving.
+    fn widths(self) -> (usize, usize) {
+        match self {
+            Self::Process => (8, 15),
+            Self::Syscall => (10, 18),
+            Self::Rate | Self::Share | Self::Cost => (12, 12),
+            Self::From => (NARROWEST_FROM, usize::MAX),
+            Self::On => (14, 48),
+            Self::Result => (10, 24),
+        }
+    }
+}
+
+pub struct SiteTable {
+    by: By,
+    cost_title: &'static str,
+    columns: Vec<(Field, usize)>,
+}
+
+impl SiteTable {
+    pub fn new(hotspots: &Hotspots, spots: &[&Spot], width: usize) -> Self {
+        let mut table = Self {
+            by: hotspots.capture.by,
+            cost_title: words::cost_title(hotspots),
+            columns: Vec::new(),
+        };
+        let has_syscalls = table.by == By::Syscalls;
+        let fields = [
+            (Field::Process, hotspots.has_several_processes()),
+            (Field::Syscall, has_syscalls),
+            (Field::Rate, true),
+            (Field::Share, true),
+            (Field::Cost, hotspots.is_priced()),
+            (Field::From, true),
+            (
+                Field::On,
+                spots.iter().any(|spot| !spot.site.targets.is_empty()),
+            ),
+            (Field::Result, has_syscalls),
+        ];
+        for (field, _) in fields.into_iter().filter(|(_, is_shown)| *is_shown) {
+            let cells = spots
+                .iter()
+                .take(MEASURED_SPOTS)
+                .map(|spot| table.cell(field, spot).width());
+            let wanted = cells.fold(table.title(field).len(), usize::max);
+            table.columns.push((field, wanted.min(field.widths().1)));
+        }
+        table.fit(width);
+        table
+    }
+
+    fn used(&self) -> usize {
+        self.columns.iter().map(|(_, width)| width + 1).sum()
+    }
+
+    /// Narrows the widest text first, and then drops the columns that are least missed.
+    fn fit(&mut self, width: usize) {
+        for dropped in [
+            Field::Share,
+            Field::Cost,
+            Field::On,
+            Field::Result,
+            Field::Process,
+        ] {
+            let least = self
+                .columns
+                .iter()
+                .map(|(field, now)| field.widths().0.min(*now) + 1);
+            if least.sum::<usize>() > width {
+                self.columns.retain(|(field, _)| *field != dropped);
+            }
+        }
+        while self.used() > width {
+            let narrowable = self
+                .columns
+                .iter_mut()
+                .filter(|(field, now)| *now > field.widths().0);
+            // The outer callers are worth less than a whole path.
+            let excess =
+                |(field, now): &&mut (Field, usize)| now + 8 * usize::from(*field == Field::From);
+            match narrowable.max_by_key(excess) {
+                Some((_, widest)) => *widest -= 1,
+                None => break,
+            }
+        }
+    }
+
+    fn title(&self, field: Field) -> &'static str {
+        match (field, self.by) {
+            (Field::Process, _) => "COMMAND",
+            (Field::Syscall, _) => "SYSCALL",
+            (Field::Rate, By::Syscalls) => "CALLS/s",
+            (Field::Rate, By::Cpu) => "CPU%",
+            (Field::Rate, By::Faults) => "FAULTS/s",
+            (Field::Rate, By::Switches) => "CSW/s",
+            (Field::Share, _) => "SHARE",
+            (Field::Cost, _) => self.cost_title,
+            (Field::From, By::Syscalls) => "FROM",
+            (Field::From, _) => "IN",
+            (Field::On, _) => "ON",
+            (Field::Result, _) => "RESULT",
+        }
+    }
+
+    fn cell(&self, field: Field, spot: &Spot) -> String {
+        let site = &spot.site;
+        match field {
+            Field::Process => printable(&site.name).into_owned(),
+            Field::Syscall => site
+                .syscall
+                .map(|id| id.name().into_owned())
+                .unwrap_or_default(),
+            Field::Rate if self.by == By::Cpu => percent(100.0 * site.per_s),
+            Field::Rate => count(site.per_s),
+            Field::Share => format!("{}%", percent(spot.share_pct)),
+            Field::Cost => spot.cost_cpu_pct.map_or("-".into(), percent),
+            Field::From if self.by == By::Syscalls => words::callers(site),
+            Field::From => words::whole_stack(site),
+            Field::On => words::targets(site, 1),
+            Field::Result => words::result(site),
+        }
+    }
+
+    /// Each cell has a space before it.
+    fn aligned(field: Field, text: &str, width: usize) -> String {
+        if field.is_number() {
+            return format!(" {text:>width$}");
+        }
+        let is_path = field == Field::On && text.starts_with('/');
+        let text = if is_path {
+            keep_end(text, width)
+        } else {
+            keep_start(text, width)
+        };
+        format!(" {text}{}", " ".repeat(width.saturating_sub(text.width())))
+    }
+
+    pub fn header(&self) -> String {
+        let titles = self.columns.iter();
+        titles
+            .map(|&(field, width)| Self::aligned(field, self.title(field), width))
+            .collect()
+    }
+
+    pub fn row(&self, spot: &Spot) -> Vec<(Field, String)> {
+        let mut cells = Vec::new();
+        for &(field, width) in &self.columns {
+            cells.push((field, Self::aligned(field, &self.cell(field, spot), width)));
+        }
+        cells
+    }
+}

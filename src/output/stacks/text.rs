@@ -1,0 +1,82 @@
+//! The dearest sites as a table, the whole stacks of the first few, and advice.
+
+use super::table::SiteTable;
+use super::words;
+use crate::analysis::advice::Advice;
+use crate::analysis::hotspots::{Hotspots, Spot};
+use crate::output::table::labelled;
+use crate::output::text::advice_lines;
+use crate::text::human::{percent, printable};
+
+const WHOLE_STACKS: usize = 5;
+const NUMBER_WIDTH: usize = 3;
+
+/// Lists the first `top` sites.
+pub fn text(hotspots: &Hotspots, advice: &[Advice], top: usize, width: usize) -> String {
+    let effort = words::effort(&hotspots.capture);
+    let mut lines = labelled(
+        "",
+        0,
+        &format!("{} ({effort})", words::heading(hotspots)),
+        width,
+    );
+    let spots: Vec<&Spot> = hotspots.spots.iter().take(top).collect();
+    if !spots.is_empty() {
+        lines.push(String::new());
+        lines.extend(table(hotspots, &spots, width));
+    }
+    for (number, spot) in (1..).zip(spots.iter().take(WHOLE_STACKS)) {
+        lines.push(String::new());
+        lines.extend(details(number, spot, width));
+    }
+    if !advice.is_empty() {
+        lines.extend([String::new(), "What would help".into()]);
+        lines.extend(advice_lines(advice, hotspots.lead, width));
+    }
+    let notes = words::notes(hotspots);
+    if !notes.is_empty() {
+        lines.push(String::new());
+    }
+    for note in notes {
+        lines.extend(labelled("Note:", 6, &format!("{note}."), width));
+    }
+    lines
+        .iter()
+        .map(|line| format!("{}\n", line.trim_end()))
+        .collect()
+}
+
+fn table(hotspots: &Hotspots, spots: &[&Spot], width: usize) -> Vec<String> {
+    let table = SiteTable::new(hotspots, spots, width.saturating_sub(NUMBER_WIDTH));
+    let mut lines = vec![format!("{:NUMBER_WIDTH$}{}", "", table.header())];
+    for (number, spot) in (1..).zip(spots) {
+        let cells: String = table.row(spot).into_iter().map(|(_, text)| text).collect();
+        lines.push(format!("{number:>NUMBER_WIDTH$}{cells}"));
+    }
+    let rest = &hotspots.spots[spots.len()..];
+    if !rest.is_empty() {
+        let share_pct = percent(rest.iter().map(|spot| spot.share_pct).sum());
+        lines.push(format!(
+            "    and {} more, with {share_pct}%; --top lists them",
+            rest.len()
+        ));
+    }
+    lines
+}
+
+fn details(number: usize, spot: &Spot, width: usize) -> Vec<String> {
+    let site = &spot.site;
+    let mut title = format!("{number:>NUMBER_WIDTH$} {} (pid {})", site.name, site.pid);
+    if let Some(syscall) = site.syscall {
+        title += &format!(" calls {}", syscall.name());
+    }
+    if let Some(location) = &site.location {
+        title += &format!(" at {location}");
+    }
+    let mut lines = vec![printable(&title).into_owned()];
+    if !site.targets.is_empty() {
+        lines.extend(labelled("    on", 10, &words::targets(site, 4), width));
+    }
+    lines.extend(labelled("    stack", 10, &words::whole_stack(site), width));
+    lines
+}

@@ -1,0 +1,198 @@
+//! The section that holds a capture's named stacks. Each name is stored once, and sites give its number.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::values::{ABIS, code, decode, put, put_len, take, take_list};
+use crate::model::sample::Sample;
+use crate::model::stacks::{By, Capture, Effort, Owner, Share, Site, ThreadRate};
+use crate::model::syscall::SyscallId;
+
+// These bound the memory that a small frame can ask for.
+const MOST_NAMES: usize = 500_000;
+const LONGEST_NAME: usize = 20_000;
+const MOST_SITES: usize = 20_000;
+const MOST_FRAMES: usize = 300;
+const MOST_SHARES: usize = 8;
+/// No true rate, size or time comes near this, and sums of them stay finite.
+const LARGEST_FIGURE: f64 = 1e13;
+
+/// Stored as JSON, so that it can gain members.
+#[derive(Serialize, Deserialize)]
+struct Summary {
+    end_unix_ms: u64,
+    duration_s: f64,
+    by: By,
+    scope: Option<String>,
+    effort: Effort,
+    processes: Vec<Owner>,
+    threads: Vec<ThreadRate>,
+}
+
+#[derive(Default)]
+struct NameTable<'a> {
+    names: Vec<&'a str>,
+    numbers: FxHashMap<&'a str, usize>,
+}
+
+impl<'a> NameTable<'a> {
+    fn number(&mut self, name: &'a str) -> usize {
+        *self.numbers.entry(name).or_insert_with(|| {
+            self.names.push(name);
+            self.names.len() - 1
+        })
+    }
+}
+
+pub fn write(sample: &Sample, body: &mut Vec<u8>) -> Result<()> {
+    let Some(capture) = &sample.stacks else {
+        return Ok(());
+    };
+    let summary = Summary {
+        end_unix_ms: capture.end_unix_ms,
+        duration_s: capture.duration_s,
+        by: capture.by,
+        scope: capture.scope.clone(),
+        effort: capture.effort.clone(),
+        processes: capture.processes.clone(),
+        threads: capture.threads.clone(),
+    };
+    put(body, serde_json::to_string(&summary)?)?;
+    let mut table = NameTable::default();
+    let mut sites = Vec::new();
+    // The busiest come first, so only the least are lost.
+    let kept = &capture.sites[..capture.sites.len().min(MOST_SITES)];
+    put_len(&mut sites, kept.len(), MOST_SITES)?;
+    for site in kept {
+        write_site(site, &mut table, &mut sites)?;
+    }
+    put(body, &table.names)?;
+    body.append(&mut sites);
+    Ok(())
+}
+
+fn write_site<'a>(site: &'a Site, table: &mut NameTable<'a>, body: &mut Vec<u8>) -> Result<()> {
+    let syscall = site.syscall.map(|id| (code(&ABIS, &id.abi), id.number));
+    let location = site.location.as_deref().map(|place| table.number(place));
+    put(
+        body,
+        (site.pid, table.number(&site.name), syscall, location),
+    )?;
+    put(body, (site.cut, site.caller, site.samples))?;
+    put(body, (site.per_s, site.bytes_per_call, site.empty_pct))?;
+    put_len(body, site.frames.len(), MOST_FRAMES)?;
+    for frame in &site.frames {
+        put(body, table.number(frame))?;
+    }
+    for shares in [&site.targets, &site.errors] {
+        put_len(body, shares.len(), MOST_SHARES)?;
+        for share in shares {
+            put(body, (table.number(&share.name), share.share_pct))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn read(body: &mut &[u8], sample: &mut Sample) -> Result<()> {
+    let summary: Summary = serde_json::from_str(take(body)?)?;
+    for thread in &summary.threads {
+        figure(thread.per_s)?;
+    }
+    let names = take_list(body, MOST_NAMES, |body| {
+        let name: &str = take(body)?;
+        ensure!(name.len() <= LONGEST_NAME, "a name is too long");
+        Ok(Arc::from(name))
+    })?;
+    sample.stacks = Some(Arc::new(Capture {
+        end_unix_ms: summary.end_unix_ms,
+        duration_s: figure(summary.duration_s)?,
+        by: summary.by,
+        scope: summary.scope,
+        only_syscall: None,
+        effort: summary.effort,
+        processes: summary.processes,
+        threads: summary.threads,
+        sites: take_list(body, MOST_SITES, |body| read_site(body, &names))?,
+    }));
+    Ok(())
+}
+
+fn figure(value: f64) -> Result<f64> {
+    ensure!(
+        (0.0..LARGEST_FIGURE).contains(&value),
+        "a figure is impossible"
+    );
+    Ok(value)
+}
+
+fn read_site(body: &mut &[u8], names: &[Arc<str>]) -> Result<Site> {
+    let named = |number: usize| names.get(number).cloned().context("a name is missing");
+    let (pid, name, syscall, location): (u32, usize, Option<(u8, i32)>, Option<usize>) =
+        take(body)?;
+    let (cut, caller, samples): (bool, u16, u32) = take(body)?;
+    let (per_s, bytes_per_call, empty_pct): (f64, Option<f64>, f64) = take(body)?;
+    let syscall =
+        syscall.map(|(abi, number)| decode(&ABIS, abi).map(|abi| SyscallId { abi, number }));
+    let share = |body: &mut &[u8]| {
+        let (name, share_pct) = take(body)?;
+        Ok(Share {
+            name: named(name)?.to_string(),
+            share_pct: figure(share_pct)?,
+        })
+    };
+    Ok(Site {
+        pid,
+        name: named(name)?,
+        syscall: syscall.transpose()?,
+        location: location
+            .map(named)
+            .transpose()?
+            .map(|place| place.to_string()),
+        cut,
+        caller: caller.into(),
+        samples: samples.into(),
+        per_s: figure(per_s)?,
+        bytes_per_call: bytes_per_call.map(figure).transpose()?,
+        empty_pct: figure(empty_pct)?,
+        frames: take_list(body, MOST_FRAMES, |body| named(take(body)?))?,
+        targets: take_list(body, MOST_SHARES, share)?,
+        errors: take_list(body, MOST_SHARES, share)?,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::hotspots::Hotspots;
+    use crate::analysis::hotspots::fixtures::{capture, database_sites};
+    use crate::cost::CostModel;
+    use crate::fixtures::host;
+    use crate::model::host::KptiState;
+
+    #[test]
+    fn stacks_come_back_whole_and_damage_causes_no_panic() {
+        let sample = Sample {
+            stacks: Some(Arc::new(capture(database_sites()))),
+            ..Sample::default()
+        };
+        let mut body = Vec::new();
+        write(&sample, &mut body).unwrap();
+        let mut back = Sample::default();
+        read(&mut &body[..], &mut back).unwrap();
+        assert_eq!(back, sample);
+        let host = host(KptiState::On, true);
+        let model = CostModel::new(&host, None);
+        for (at, byte) in (0..body.len()).flat_map(|at| [(at, 0), (at, 0x7f), (at, 0xff)]) {
+            let mut damaged = body.clone();
+            damaged[at] = byte;
+            if read(&mut &damaged[..], &mut back).is_ok() {
+                let capture = Capture::clone(back.stacks.as_ref().unwrap());
+                let hotspots = Hotspots::new(&host, &model, capture);
+                assert!(hotspots.total_per_s().is_finite());
+            }
+        }
+    }
+}

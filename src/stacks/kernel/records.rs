@@ -1,0 +1,233 @@
+//! The records in a perf buffer, as perf_event_open(2) lays them out for the settings in `rings`.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use super::layout::Note;
+use crate::stacks::code::{Mapping, Registers};
+use crate::text::human::text_from_bytes;
+
+const LOST: u32 = 2;
+const COMM: u32 = 3;
+const EXIT: u32 = 4;
+const FORK: u32 = 7;
+const SAMPLE: u32 = 9;
+const MMAP2: u32 = 10;
+const COMM_IS_OF_EXEC: u16 = 1 << 13;
+const NO_USER_MODE: u64 = 0;
+const ABI_64: u64 = 2;
+/// Entries of a call chain from here up mark its parts, and are no addresses.
+const FIRST_CHAIN_MARK: u64 = -4095_i64 as u64;
+
+/// For each register that is sampled, in perf's order, its DWARF number. `None` is the program counter.
+#[cfg(not(target_arch = "aarch64"))]
+mod sampled {
+    /// ax, bx, cx, dx, si, di, bp, sp and ip; then r8 to r15.
+    pub const MASK: u64 = 0x00ff_01ff;
+
+    pub fn dwarf_number(position: usize) -> Option<usize> {
+        match position {
+            0..8 => Some([0, 3, 2, 1, 4, 5, 6, 7][position]),
+            8 => None,
+            _ => Some(position - 1),
+        }
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+mod sampled {
+    /// x0 to x30, sp and pc.
+    pub const MASK: u64 = (1 << 33) - 1;
+
+    pub fn dwarf_number(position: usize) -> Option<usize> {
+        (position < 32).then_some(position)
+    }
+}
+
+pub const REGISTER_MASK: u64 = sampled::MASK;
+
+/// What a sample holds besides its stack.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extra {
+    /// The probe's note.
+    Note,
+    /// The number of events that perf counted for it.
+    Period,
+}
+
+pub struct Call {
+    pub number: i32,
+    pub is_compat: bool,
+    pub arguments: [u64; 2],
+    pub result: i64,
+    pub path: Option<String>,
+}
+
+pub struct StackSample {
+    pub tid: u32,
+    pub cpu: u32,
+    /// How many events it stands for.
+    pub weight: u64,
+    pub call: Option<Call>,
+    pub kernel_addresses: Vec<u64>,
+    /// `None` for a kernel thread.
+    pub registers: Option<Registers>,
+    /// Empty for a 32-bit process, whose stack is not unwound.
+    pub stack: Vec<u8>,
+}
+
+pub enum Event {
+    Sample(Box<StackSample>),
+    Mapped(Mapping),
+    Named { name: String, by_exec: bool },
+    Forked { parent: u32 },
+    Exited,
+    Lost(u64),
+}
+
+pub struct Record {
+    pub time_ns: u64,
+    pub pid: u32,
+    pub event: Event,
+}
+
+struct Cursor<'a>(&'a [u8]);
+
+impl<'a> Cursor<'a> {
+    fn bytes(&mut self, length: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..length)
+    }
+
+    fn u32(&mut self) -> Option<u32> {
+        Some(u32::from_ne_bytes(self.bytes(4)?.try_into().ok()?))
+    }
+
+    fn u64(&mut self) -> Option<u64> {
+        Some(u64::from_ne_bytes(self.bytes(8)?.try_into().ok()?))
+    }
+}
+
+fn until_zero(bytes: &[u8]) -> &[u8] {
+    bytes.split(|byte| *byte == 0).next().unwrap_or_default()
+}
+
+/// `None` for a record that is of no use here, such as the start of a thread.
+pub fn parse(kind: u32, flags: u16, body: &[u8], cpu: u32, extra: Extra) -> Option<Record> {
+    let mut body = Cursor(body);
+    if kind == SAMPLE {
+        return parse_sample(body, cpu, extra);
+    }
+    // Every other record ends with the time.
+    let time_ns = u64::from_ne_bytes(*body.0.last_chunk()?);
+    let pid = body.u32()?;
+    let event = match kind {
+        MMAP2 => Event::Mapped(parse_mapping(body)?),
+        COMM if body.u32()? == pid => Event::Named {
+            name: text_from_bytes(until_zero(body.0)),
+            by_exec: flags & COMM_IS_OF_EXEC != 0,
+        },
+        FORK | EXIT => {
+            let parent = body.u32()?;
+            match (body.u32()? == pid, kind) {
+                (false, _) => return None,
+                (true, FORK) => Event::Forked { parent },
+                (true, _) => Event::Exited,
+            }
+        }
+        LOST => {
+            // What was read as a pid was half of the event's id.
+            body.u32()?;
+            Event::Lost(body.u64()?)
+        }
+        _ => return None,
+    };
+    Some(Record {
+        time_ns,
+        pid,
+        event,
+    })
+}
+
+fn parse_mapping(mut body: Cursor) -> Option<Mapping> {
+    let _thread = body.u32()?;
+    let start = body.u64()?;
+    let end = start.checked_add(body.u64()?)?;
+    let offset = body.u64()?;
+    let device = (body.u32()?, body.u32()?);
+    let inode = body.u64()?;
+    let _generation_protection_and_flags = body.bytes(16)?;
+    Some(Mapping {
+        start,
+        end,
+        offset,
+        device,
+        inode,
+        path: Path::new(OsStr::from_bytes(until_zero(body.0))).into(),
+    })
+}
+
+fn parse_sample(mut body: Cursor, cpu: u32, extra: Extra) -> Option<Record> {
+    let pid = body.u32()?;
+    let mut sample = StackSample {
+        tid: body.u32()?,
+        cpu,
+        weight: 1,
+        call: None,
+        kernel_addresses: Vec::new(),
+        registers: None,
+        stack: Vec::new(),
+    };
+    let time_ns = body.u64()?;
+    if extra == Extra::Period {
+        sample.weight = body.u64()?;
+    }
+    for _ in 0..body.u64()? {
+        let address = Some(body.u64()?).filter(|address| *address < FIRST_CHAIN_MARK);
+        sample.kernel_addresses.extend(address);
+    }
+    if extra == Extra::Note {
+        let length = body.u32()? as usize;
+        let note = body.bytes(length)?.get(..size_of::<Note>())?;
+        let note: Note = bytemuck::pod_read_unaligned(note);
+        sample.weight = note.weight;
+        sample.call = Some(call_of(&note));
+    }
+    let abi = body.u64()?;
+    if abi != NO_USER_MODE {
+        sample.registers = Some(parse_registers(&mut body)?);
+    }
+    let room = body.u64()? as usize;
+    if abi == ABI_64 && room > 0 {
+        let stack = body.bytes(room)?;
+        sample.stack = stack.get(..body.u64()? as usize)?.to_vec();
+    }
+    Some(Record {
+        time_ns,
+        pid,
+        event: Event::Sample(Box::new(sample)),
+    })
+}
+
+fn call_of(note: &Note) -> Call {
+    let path = until_zero(&note.path);
+    let was_cut = path.len() + 1 >= note.path.len();
+    Call {
+        number: note.number,
+        is_compat: note.is_compat != 0,
+        arguments: note.arguments,
+        result: note.result,
+        path: (!path.is_empty()).then(|| text_from_bytes(path) + if was_cut { "..." } else { "" }),
+    }
+}
+
+fn parse_registers(body: &mut Cursor) -> Option<Registers> {
+    let mut registers = Registers::default();
+    for position in 0..REGISTER_MASK.count_ones() as usize {
+        match sampled::dwarf_number(position) {
+            Some(number) => registers.values[number] = body.u64()?,
+            None => registers.pc = body.u64()?,
+        }
+    }
+    Some(registers)
+}

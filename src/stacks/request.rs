@@ -1,0 +1,101 @@
+//! What a capture is asked for.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::estimate::selection::Selection;
+use crate::model::cgroup;
+use crate::model::host::Host;
+use crate::model::stacks::{By, label_of};
+use crate::sources::procfs::pid_files;
+
+/// A budget that no probe can spend.
+const UNLIMITED: f64 = 4.0;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Scope {
+    Host,
+    Pids(Vec<u32>),
+    /// As /proc/PID/cgroup gives it.
+    Cgroup(String),
+    /// Every process that kptitop starts from now on, and their descendants.
+    Command(String),
+}
+
+impl Scope {
+    fn of(selection: &Selection) -> Self {
+        match (&selection.pids, &selection.cgroup) {
+            (Some(pids), _) => Self::Pids(pids.clone()),
+            (None, Some(path)) => Self::Cgroup(path.clone()),
+            (None, None) => Self::Host,
+        }
+    }
+
+    pub fn label(&self) -> Option<String> {
+        match self {
+            Self::Host => None,
+            Self::Pids(pids) => label_of(Some(pids), None),
+            Self::Cgroup(path) => label_of(None, Some(path)),
+            Self::Command(name) => Some(format!("command {name}")),
+        }
+    }
+
+    /// The processes that are in it now, where a list of them can be made.
+    pub fn members(&self) -> Vec<u32> {
+        match self {
+            Self::Host | Self::Command(_) => Vec::new(),
+            Self::Pids(pids) => pids.clone(),
+            Self::Cgroup(wanted) => {
+                let mut pids = pid_files::all_pids();
+                pids.retain(|pid| {
+                    let paths = pid_files::cgroups(*pid);
+                    paths.iter().any(|path| cgroup::is_under(path, wanted))
+                });
+                pids
+            }
+        }
+    }
+
+    /// The cgroup's folder in the version 2 hierarchy, which is the only one that BPF can test.
+    pub fn unified_cgroup(&self) -> Option<PathBuf> {
+        let Self::Cgroup(path) = self else {
+            return None;
+        };
+        let folder = Path::new("/sys/fs/cgroup").join(path.trim_start_matches('/'));
+        folder.join("cgroup.controllers").exists().then_some(folder)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Request {
+    pub scope: Scope,
+    pub by: By,
+    /// Its number in this machine's own table.
+    pub only_syscall: Option<i32>,
+    pub duration: Duration,
+    pub kernel_frames: bool,
+    /// The share of any one CPU that it may take.
+    pub budget: f64,
+    /// Whether it may attach more than once, which interrupts every CPU each time.
+    pub may_cycle: bool,
+    /// The CPUs to sample.
+    pub cpus: Vec<u32>,
+}
+
+impl Request {
+    pub const USUAL_DURATION: Duration = Duration::from_secs(3);
+
+    /// Syscalls, of what a monitor with this selection and budget watches.
+    pub fn like(host: &Host, selection: &Selection, budget: Option<f64>) -> Self {
+        Self {
+            scope: Scope::of(selection),
+            by: By::Syscalls,
+            only_syscall: None,
+            duration: Self::USUAL_DURATION,
+            kernel_frames: false,
+            budget: budget.unwrap_or(UNLIMITED),
+            may_cycle: host.quiet_cpus.is_empty(),
+            cpus: selection.cpus.as_ref().unwrap_or(&host.online_cpus).clone(),
+        }
+    }
+}

@@ -34,104 +34,89 @@ fn line(label: &str, before: &str, after: &str, change: &str) -> String {
 }
 
 fn figures(label: &str, pair: Pair, unit: Unit) -> String {
-    let side = |figure: Option<f64>| figure.map_or("-".into(), |figure| unit.format(figure));
+    let [before, after] =
+        [pair.before, pair.after].map(|side| side.map_or("-".into(), |figure| unit.format(figure)));
     let change = match pair.ratio() {
         Some(ratio) if ratio >= 3.0 => format!("x{}", human::percent(ratio)),
         Some(ratio) => format!("{:+.0}%", 100.0 * (ratio - 1.0) + 0.0),
         None if pair.difference() > 0.0 => "new".into(),
         None => String::new(),
     };
-    line(label, &side(pair.before), &side(pair.after), &change)
+    line(label, &before, &after, &change)
+}
+
+fn heading(title: &str) -> String {
+    format!(
+        "\n{title:<46}{:>10} {:>10} {:>9}",
+        "BEFORE", "AFTER", "CHANGE"
+    )
 }
 
 pub fn text(diff: &Diff, before: &Summary, after: &Summary) -> String {
     let mut lines = labelled("", 0, &diff.verdict, WIDTH);
     lines.push(String::new());
     for (label, side) in [("Before", before), ("After", after)] {
-        let (name, report) = (
-            side.host.hostname.as_deref().unwrap_or("a host"),
-            &side.report,
-        );
         let span = format!(
-            "{} of {name}, to {}; KPTI {}",
-            human::seconds(report.interval_s),
-            human::timestamp(report.end_unix_ms),
+            "{} of {}, to {}; KPTI {}",
+            human::seconds(side.report.interval_s),
+            side.host.hostname.as_deref().unwrap_or("a host"),
+            human::timestamp(side.report.end_unix_ms),
             side.host.kpti.name()
         );
         lines.extend(labelled(label, 8, &span, WIDTH));
     }
-    lines.push(
-        if diff.host_changes.is_empty() {
-            "\nHost: no changes"
-        } else {
-            "\nHost changes"
-        }
-        .into(),
-    );
+    lines.push(match diff.host_changes.is_empty() {
+        true => "\nHost: no changes".into(),
+        false => "\nHost changes".into(),
+    });
     for change in &diff.host_changes {
-        lines.extend(labelled(
-            "",
-            2,
-            &format!("{}: {} -> {}", change.what, change.before, change.after),
-            WIDTH,
-        ));
+        let text = format!("{}: {} -> {}", change.what, change.before, change.after);
+        lines.extend(labelled("", 2, &text, WIDTH));
     }
-    let heading = |title: &str| {
-        format!(
-            "\n{}",
-            &line(title, "BEFORE", "AFTER", "CHANGE").replacen(
-                &format!("  {title}"),
-                &format!("{title}  "),
-                1
-            )
-        )
-    };
-    lines.push(heading("Rates and counters"));
+    lines.extend(rates(before, after));
+    lines.extend(movers(diff));
+    lines.join("\n") + "\n"
+}
+
+fn rates(before: &Summary, after: &Summary) -> Vec<String> {
+    let mut lines = vec![heading("Rates and counters")];
     let mut uncounted = Vec::new();
     for column in compared() {
-        match (pair(column, before, after), column.get) {
-            (
-                Pair {
-                    before: None,
-                    after: None,
-                },
-                _,
-            ) => uncounted.push(column.title),
-            (pair, columns::Getter::Number(unit, _)) => {
-                let is_partial = |side: &Summary| {
-                    column
-                        .value(&side.report.total)
-                        .is_ok_and(|figure| figure.quality == Quality::Partial)
-                };
-                let mark = if is_partial(before) || is_partial(after) {
-                    " (partial)"
-                } else {
-                    ""
-                };
-                lines.push(figures(&format!("{}{mark}", column.title), pair, unit));
-            }
-            _ => {}
+        let pair = pair(column, before, after);
+        if pair == Pair::default() {
+            uncounted.push(column.title);
+        } else if let columns::Getter::Number(unit, _) = column.get {
+            let is_partial = [before, after].iter().any(|side| {
+                let figure = column.value(&side.report.total);
+                figure.is_ok_and(|figure| figure.quality == Quality::Partial)
+            });
+            let mark = if is_partial { " (partial)" } else { "" };
+            lines.push(figures(&format!("{}{mark}", column.title), pair, unit));
         }
     }
-    lines.push(figures(
-        "null syscall, ns",
-        Pair {
-            before: before.null_syscall_ns,
-            after: after.null_syscall_ns,
-        },
-        Unit::Count,
-    ));
+    let null_ns = Pair {
+        before: before.null_syscall_ns,
+        after: after.null_syscall_ns,
+    };
+    lines.push(figures("null syscall, ns", null_ns, Unit::Count));
+    if !uncounted.is_empty() {
+        lines.push(format!("  Not counted: {}", uncounted.join(" ")));
+    }
     lines
-        .extend((!uncounted.is_empty()).then(|| format!("  Not counted: {}", uncounted.join(" "))));
-    lines.extend((!diff.processes.is_empty()).then(|| heading("Processes that moved most")));
+}
+
+fn movers(diff: &Diff) -> Vec<String> {
+    let mut lines = Vec::new();
+    if !diff.processes.is_empty() {
+        lines.push(heading("Processes that moved most"));
+    }
     for moved in &diff.processes {
-        let cgroup = moved
-            .cgroup
-            .as_ref()
-            .filter(|cgroup| *cgroup != "/" && **cgroup != moved.name);
-        let name = cgroup.map_or(moved.name.clone(), |cgroup| {
-            format!("{} in {cgroup}", moved.name)
-        });
+        let name = match &moved.cgroup {
+            Some(cgroup) if cgroup != "/" && *cgroup != moved.name => {
+                format!("{} in {cgroup}", moved.name)
+            }
+            _ => moved.name.clone(),
+        };
         lines.push(figures(
             &format!("{name}: CPU%"),
             moved.cpu_pct,
@@ -143,31 +128,39 @@ pub fn text(diff: &Diff, before: &Summary, after: &Summary) -> String {
             Unit::PerSecond,
         ));
     }
+    if !diff.syscalls.is_empty() {
+        lines.push(heading("Syscalls that moved most, a second"));
+    }
+    for moved in &diff.syscalls {
+        let label = format!("{}: {}", moved.process, moved.name);
+        lines.push(figures(&label, moved.per_s, Unit::PerSecond));
+    }
     lines
-        .extend((!diff.syscalls.is_empty()).then(|| heading("Syscalls that moved most, a second")));
-    lines.extend(diff.syscalls.iter().map(|moved| {
-        figures(
-            &format!("{}: {}", moved.process, moved.name),
-            moved.per_s,
-            Unit::PerSecond,
-        )
-    }));
-    lines.join("\n") + "\n"
+}
+
+fn side(side: &Summary) -> Json {
+    let estimate = side.report.total.kpti.as_ref().ok();
+    json!({
+        "hostname": side.host.hostname,
+        "kpti_state": side.host.kpti.name(),
+        "end": human::timestamp(side.report.end_unix_ms),
+        "duration_s": rounded(side.report.interval_s),
+        "samples": side.samples,
+        "null_syscall_ns": side.null_syscall_ns,
+        "basis": estimate.map(|estimate| estimate.basis.name()),
+    })
+}
+
+fn change_pct(ratio: f64) -> f64 {
+    rounded(100.0 * (ratio - 1.0))
 }
 
 pub fn json(diff: &Diff, before: &Summary, after: &Summary) -> Json {
-    let side = |side: &Summary| {
-        json!({
-            "hostname": side.host.hostname,
-            "kpti_state": side.host.kpti.name(),
-            "end": human::timestamp(side.report.end_unix_ms),
-            "duration_s": rounded(side.report.interval_s),
-            "samples": side.samples,
-            "null_syscall_ns": side.null_syscall_ns,
-        })
-    };
+    let mut total = serde_json::Map::new();
+    for column in compared() {
+        total.insert(column.key.into(), json!(pair(column, before, after)));
+    }
     let work = diff.work.as_ref();
-    let change_pct = |ratio: f64| rounded(100.0 * (ratio - 1.0));
     json!({
         "schema": SCHEMA,
         "verdict": diff.verdict,
@@ -183,7 +176,7 @@ pub fn json(diff: &Diff, before: &Summary, after: &Summary) -> Json {
         "before": side(before),
         "after": side(after),
         "host_changes": diff.host_changes,
-        "total": compared().map(|column| (column.key.to_owned(), json!(pair(column, before, after)))).collect::<serde_json::Map<_, _>>(),
+        "total": total,
         "processes": diff.processes,
         "syscalls": diff.syscalls,
     })

@@ -107,27 +107,34 @@ pub fn find(before: &Summary, after: &Summary) -> (Vec<ProcessMove>, Vec<Syscall
             }
         }
     }
-    let process = |((name, cgroup), (cpu_pct, syscalls_per_s))| ProcessMove {
-        name,
-        cgroup,
-        cpu_pct,
-        syscalls_per_s,
-    };
-    let syscall = |((process, name), per_s): ((String, &str), Pair)| SyscallMove {
-        process,
-        name: name.into(),
-        per_s,
-    };
-    // A percent of a CPU weighs as much as a thousand calls a second.
-    let weight = |moved: &ProcessMove| {
-        moved.cpu_pct.difference().abs() + moved.syscalls_per_s.difference().abs() / 1e3
-    };
+    let mut process_moves = Vec::new();
+    for ((name, cgroup), (cpu_pct, syscalls_per_s)) in processes {
+        process_moves.push(ProcessMove {
+            name,
+            cgroup,
+            cpu_pct,
+            syscalls_per_s,
+        });
+    }
+    let mut syscall_moves = Vec::new();
+    for ((process, name), per_s) in syscalls {
+        syscall_moves.push(SyscallMove {
+            process,
+            name: name.into(),
+            per_s,
+        });
+    }
     (
-        largest(processes.into_iter().map(process).collect(), weight),
-        largest(syscalls.into_iter().map(syscall).collect(), |moved| {
-            moved.per_s.difference().abs() / 1e3
+        largest(process_moves, |moved| {
+            moved.cpu_pct.difference().abs() + calls_weight(moved.syscalls_per_s)
         }),
+        largest(syscall_moves, |moved| calls_weight(moved.per_s)),
     )
+}
+
+/// A thousand calls a second weigh as much as a percent of a CPU.
+fn calls_weight(per_s: Pair) -> f64 {
+    per_s.difference().abs() / 1e3
 }
 
 fn largest<T>(mut moves: Vec<T>, weight: impl Fn(&T) -> f64) -> Vec<T> {

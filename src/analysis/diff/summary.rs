@@ -51,17 +51,10 @@ impl Summarizer {
 
     pub fn add(&mut self, mut sample: Sample) {
         let elapsed_s = sample.elapsed_ns as f64 / 1e9;
-        let cpu_s = |process: &ProcessSample| process.cpu_ns.unwrap_or(0) as f64 / 1e9;
-        let is_recorder = |process: &ProcessSample| {
-            &*process.who.name == "kptitop" && cpu_s(process) < 0.5 * elapsed_s
-        };
-        let recorder_s: f64 = sample
+        let recorders = sample
             .processes
-            .iter()
-            .filter(|process| is_recorder(process))
-            .map(cpu_s)
-            .sum();
-        sample.processes.retain(|process| !is_recorder(process));
+            .extract_if(.., |process| is_recorder(process, elapsed_s));
+        let recorder_s: f64 = recorders.map(|process| cpu_s(&process)).sum();
         let selected = sample
             .cpus
             .iter()
@@ -96,11 +89,12 @@ impl Summarizer {
                 elapsed_s,
                 ..Step::default()
             });
-            (step.cpu_s, step.work) = (step.cpu_s + cpu_s(process), step.work + bytes as f64);
+            step.cpu_s += cpu_s(process);
+            step.work += bytes as f64;
         }
-        metered
-            .into_iter()
-            .for_each(|(name, step)| self.io_steps.entry(name.clone()).or_default().push(step));
+        for (name, step) in metered {
+            self.io_steps.entry(name.clone()).or_default().push(step);
+        }
         self.null_syscall_ns
             .extend(sample.probe.null_syscall_ns.map(f64::from));
         self.merger.add(sample);
@@ -129,6 +123,20 @@ impl Summarizer {
     }
 }
 
+fn cpu_s(process: &ProcessSample) -> f64 {
+    process.cpu_ns.unwrap_or(0) as f64 / 1e9
+}
+
+/// A kptitop that keeps a CPU busy is a load, and not the recorder.
+fn is_recorder(process: &ProcessSample, elapsed_s: f64) -> bool {
+    &*process.who.name == "kptitop" && cpu_s(process) < 0.5 * elapsed_s
+}
+
+pub(super) fn cpus_busy(steps: &[Step]) -> f64 {
+    let sum = total(steps);
+    sum.cpu_s / sum.elapsed_s.max(1e-9)
+}
+
 pub(super) fn total(steps: &[Step]) -> Step {
     steps.iter().fold(Step::default(), |sum, step| Step {
         elapsed_s: sum.elapsed_s + step.elapsed_s,
@@ -147,7 +155,8 @@ pub(super) fn noise(steps: &[Step], figure: impl Fn(Step) -> f64) -> f64 {
         .map(&figure)
         .filter(|f| f.is_finite())
         .collect();
-    let (count, mean) = (figures.len() as f64, figure(total(steps)));
+    let count = figures.len() as f64;
+    let mean = figure(total(steps));
     if count < 2.0 || !mean.is_normal() {
         return 0.0;
     }

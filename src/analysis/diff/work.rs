@@ -2,12 +2,14 @@
 
 use rustc_hash::FxHashMap;
 
-use super::HOUSEKEEPING_CPUS;
-use super::summary::{Step, Summary, noise, total};
+use super::summary::{Step, Summary, cpus_busy, noise, total};
 use crate::analysis::report::GroupBy;
 use crate::model::sample::Source;
 use crate::model::value::number;
 use crate::text::human::printable;
+
+/// A host's own chores can come and go by this much.
+pub const HOUSEKEEPING_CPUS: f64 = 0.1;
 
 pub struct Work {
     /// What the unit is, and whether it was assumed.
@@ -23,35 +25,36 @@ pub struct Work {
 
 pub fn find(before: &Summary, after: &Summary, throughput: Option<(f64, f64)>) -> Option<Work> {
     let found = match throughput {
-        Some((before_per_s, after_per_s)) => {
-            let at_rate = |side: &Summary, per_s: f64| {
-                side.steps
-                    .iter()
-                    .map(|step| Step {
-                        work: per_s * step.elapsed_s,
-                        ..*step
-                    })
-                    .collect::<Vec<_>>()
-            };
-            Some(Work {
-                assumed: false,
-                ..compare(
-                    "the throughput given".into(),
-                    &at_rate(before, before_per_s),
-                    &at_rate(after, after_per_s),
-                )
-            })
-        }
+        Some((before_per_s, after_per_s)) => Some(Work {
+            assumed: false,
+            ..compare(
+                "the throughput given".into(),
+                &at_rate(before, before_per_s),
+                &at_rate(after, after_per_s),
+            )
+        }),
         None => by_bytes(before, after).or_else(|| by_syscalls(before, after)),
     };
     found.filter(|work| work.cost_ratio.is_normal() && work.amount_ratio.is_normal())
 }
 
+fn at_rate(side: &Summary, work_per_s: f64) -> Vec<Step> {
+    let mut steps = side.steps.clone();
+    for step in &mut steps {
+        step.work = work_per_s * step.elapsed_s;
+    }
+    steps
+}
+
+fn amount(step: Step) -> f64 {
+    step.work / step.elapsed_s
+}
+
+fn cost(step: Step) -> f64 {
+    step.cpu_s / step.work
+}
+
 fn compare(unit: String, before: &[Step], after: &[Step]) -> Work {
-    let (amount, cost) = (
-        |step: Step| step.work / step.elapsed_s,
-        |step: Step| step.cpu_s / step.work,
-    );
     Work {
         unit,
         assumed: true,
@@ -88,7 +91,6 @@ fn by_bytes(before: &Summary, after: &Summary) -> Option<Work> {
     let [Some(before_steps), Some(after_steps)] = steps else {
         return None;
     };
-    let cpus_busy = |steps: &[Step]| total(steps).cpu_s / total(steps).elapsed_s;
     let others_busy = cpus_busy(&after.steps) - cpus_busy(after_steps);
     let leads = others_busy <= HOUSEKEEPING_CPUS.max(1.5 * cpus_busy(after_steps))
         && transfers_per_s >= 0.3 * number(&main.syscalls_per_s)?;
@@ -113,17 +115,15 @@ fn by_syscalls(before: &Summary, after: &Summary) -> Option<Work> {
     }
     let mut shift: FxHashMap<&str, f64> = FxHashMap::default();
     for (side, sign) in [(before, -1.0), (after, 1.0)] {
-        let rates = || side.report.processes.iter().flat_map(|row| &row.syscalls);
-        let (all_per_s, sum) = (
-            rates().map(|rate| rate.per_s).sum::<f64>(),
-            total(&side.steps),
-        );
+        let rates = side.report.processes.iter().flat_map(|row| &row.syscalls);
+        let all_per_s: f64 = rates.clone().map(|rate| rate.per_s).sum();
+        let sum = total(&side.steps);
         if sum.work < LEAST_CALLS_PER_CPU_S * sum.cpu_s.max(0.2 * sum.elapsed_s) {
             return None;
         }
-        rates().for_each(|rate| {
-            *shift.entry(&rate.name).or_default() += sign * rate.per_s / all_per_s
-        });
+        for rate in rates {
+            *shift.entry(&rate.name).or_default() += sign * rate.per_s / all_per_s;
+        }
     }
     let shifted = shift.values().map(|share| share.abs()).sum::<f64>() / 2.0;
     (shifted <= MOST_MIX_SHIFT).then(|| {

@@ -31,7 +31,7 @@ struct board {
     u64 advise_huge; /* For whole runs: ask for huge pages on each new mapping. */
     u64 loaded;
     u64 refused;
-    u64 unused;
+    u64 crowded_pairs; /* Those in which a flush had another CPU to interrupt. */
     struct { u64 calls, own_cache_line[7]; } shards[SHARDS];
     struct totals slices[SLICES];
 };
@@ -66,6 +66,8 @@ extern int *__errno_location(void);
 struct process {
     long pid;
     u64 claimed_pair; /* The last pair of slices in which a thread became the one to be timed. */
+    u64 crowded_pair;
+    unsigned claimed_cpu;
     u64 page_size_slice; /* The last slice for which its memory was moved. */
     char *regions[CHANGED + 1];
     int is_read_only[CHANGED + 1];
@@ -160,9 +162,15 @@ static void add_padded_call(enum side side) {
  * So in each pair of slices only one thread flushes and is timed: the first to make a call. */
 static int claim(u64 slice) {
     u64 pair = number_of(slice) / 2;
-    if (self.claimed_pair != pair && SWAP(process->claimed_pair, pair) == pair)
+    unsigned cpu = 0;
+    raw(__NR_getcpu, (long)&cpu, 0, 0, 0, 0);
+    if (self.claimed_pair != pair && SWAP(process->claimed_pair, pair) == pair) {
+        if (cpu != LOAD(process->claimed_cpu) && SWAP(process->crowded_pair, pair) != pair)
+            ADD(board->crowded_pairs, 1);
         return 0;
+    }
     self.claimed_pair = pair;
+    SWAP(process->claimed_cpu, cpu);
     if (!process->regions[CHANGED]) {
         process->regions[CONTROL] = new_region(0);
         process->regions[CHANGED] = new_region(board->change == NO_PCID);

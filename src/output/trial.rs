@@ -33,7 +33,14 @@ pub fn text(change: Change, program: &str, finding: &Finding) -> String {
             "Up to {granted} was on huge pages, against small pages only."
         ));
     }
-    if change == Change::NoPcid {
+    if finding.is_crowded() {
+        paragraphs.push(
+            "This may be too high, and is no floor: its threads ran on several CPUs, and each \
+             flush interrupted the others, as KPTI does not. For a sure figure, put taskset -c 0 \
+             before the command."
+                .into(),
+        );
+    } else if change == Change::NoPcid {
         paragraphs.push(
             "This is a floor. Without PCID, KPTI also switches page tables, flushes at faults and \
              interrupts, and makes the kernel refill its own pages."
@@ -155,6 +162,10 @@ pub fn json(change: Change, outcome: &Outcome) -> Value {
     let loss = finding.map(|finding| finding.loss_pct.map(rounded));
     let per_call = finding.and_then(|finding| finding.per_call);
     let added = per_call.map(|per_call| per_call.added_ns.map(rounded));
+    let wrapped_pct = match outcome {
+        Err(Obstacle::TooFewCalls { wrapped_pct }) => *wrapped_pct,
+        _ => per_call.and_then(|per_call| per_call.wrapped_pct),
+    };
     json!({
         "schema": 1,
         "change": change.name(),
@@ -162,7 +173,7 @@ pub fn json(change: Change, outcome: &Outcome) -> Value {
         "loss_low_pct": loss.map(|loss| loss.low),
         "loss_high_pct": loss.map(|loss| loss.high),
         "within_noise": finding.map(Finding::is_within_noise),
-        "is_floor": change == Change::NoPcid,
+        "is_floor": finding.map(|finding| change == Change::NoPcid && !finding.is_crowded()),
         "method": finding.map(|finding| match finding.method {
             Method::Slices => "slices",
             Method::WholeRuns => "runs",
@@ -173,7 +184,7 @@ pub fn json(change: Change, outcome: &Outcome) -> Value {
         "added_low_ns_per_call": added.map(|added| added.low),
         "added_high_ns_per_call": added.map(|added| added.high),
         "cpu_ns_per_call": per_call.map(|per_call| rounded(per_call.undisturbed_ns)),
-        "wrapped_pct": per_call.and_then(|per_call| per_call.wrapped_pct).map(rounded),
+        "wrapped_pct": wrapped_pct.map(rounded),
         "huge_bytes": finding.and_then(|finding| finding.huge_bytes),
         "unavailable": outcome.as_ref().err().map(|why| obstacle(change, *why)),
     })

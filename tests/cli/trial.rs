@@ -58,10 +58,7 @@ fn calls_made_inside_libc_are_told_apart_and_the_commands_output_stays_out() {
         .unwrap();
     let said = text(&output.stdout);
     assert_eq!(said.lines().count(), 1);
-    let is_low = found(&output)["wrapped_pct"]
-        .as_f64()
-        .is_some_and(|pct| pct < 50.0);
-    assert!(is_low || said.contains("could be wrapped"), "{said}");
+    assert!(number(&found(&output)["wrapped_pct"]) < 50.0, "{said}");
 }
 
 #[test]

@@ -24,6 +24,7 @@ const EXPIRES_NS: usize = 3;
 const ADVISE_HUGE: usize = 4;
 const LOADED: usize = 5;
 const REFUSED: usize = 6;
+const CROWDED_PAIRS: usize = 7;
 const FIRST_SHARD: usize = 8;
 const SHARDS: usize = 64;
 const WORDS_PER_SHARD: usize = 8;
@@ -151,6 +152,11 @@ impl Board {
 
     pub fn was_loaded(&self) -> bool {
         self.word(LOADED).load(Relaxed) > 0
+    }
+
+    /// The pairs in which a process had threads making calls on more than one CPU.
+    pub fn crowded_pairs(&self) -> u64 {
+        self.word(CROWDED_PAIRS).load(Relaxed)
     }
 
     /// Whether the kernel turned down a request of the library's.

@@ -26,6 +26,8 @@ use slices::Slices;
 
 /// A command that has given this many pairs of slices is not run again for more.
 const ENOUGH_PAIRS: usize = 50;
+/// A figure from fewer of the command's calls than this would say nothing of the command.
+const LEAST_WRAPPED_PCT: f64 = 10.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Method {
@@ -52,9 +54,15 @@ pub struct PerCall {
     pub undisturbed_ns: f64,
     /// The share of the command's syscalls that had the change.
     pub wrapped_pct: Option<f64>,
+    /// A flush interrupted the process's threads on other CPUs, as KPTI's would not.
+    pub is_crowded: bool,
 }
 
 impl Finding {
+    pub fn is_crowded(&self) -> bool {
+        self.per_call.is_some_and(|per_call| per_call.is_crowded)
+    }
+
     pub fn is_within_noise(&self) -> bool {
         self.loss_pct.low <= 0.0 && 0.0 <= self.loss_pct.high
     }
@@ -161,6 +169,12 @@ impl Trial<'_> {
                 wrapped_pct: slices.wrapped_pct,
             },
         };
+        if slices
+            .wrapped_pct
+            .is_some_and(|pct| pct < LEAST_WRAPPED_PCT)
+        {
+            return Err(too_few);
+        }
         let mut finding = Finding {
             loss_pct: slices.log_ratio().ok_or(too_few)?.map(loss_pct),
             method: Method::Slices,
@@ -178,6 +192,8 @@ impl Trial<'_> {
                 added_ns,
                 undisturbed_ns,
                 wrapped_pct: slices.wrapped_pct,
+                is_crowded: self.change == Change::NoPcid
+                    && self.board.crowded_pairs() > slices.pairs() as u64 / 4,
             });
         }
         Ok(finding)

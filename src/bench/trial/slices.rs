@@ -29,7 +29,7 @@ pub struct Slices<'a> {
     pairs: Vec<[Totals; 2]>,
     rest_calls: u64,
     rest_cpu: Duration,
-    calls_at_census: Option<u64>,
+    calls_at_census: u64,
     pub wrapped_pct: Option<f64>,
     /// The most memory on huge pages in a control slice, and in a changed one.
     pub huge_bytes: [u64; 2],
@@ -47,7 +47,7 @@ impl<'a> Slices<'a> {
             pairs: Vec::new(),
             rest_calls: 0,
             rest_cpu: Duration::ZERO,
-            calls_at_census: None,
+            calls_at_census: 0,
             wrapped_pct: None,
             huge_bytes: [0; 2],
         }
@@ -100,18 +100,17 @@ impl<'a> Slices<'a> {
 
     fn rest(&mut self, family: &mut Family) {
         self.board.rest();
+        // A command's start is unlike the rest of it, so the count is retaken as its calls mount up.
+        let calls = self.board.wrapped_calls();
+        if self.wrapped_pct.is_none() || calls / 4 > self.calls_at_census {
+            self.calls_at_census = calls;
+            self.wrapped_pct = census::wrapped_pct(family, self.board).or(self.wrapped_pct);
+        }
         let cpu_before = family.cpu_time();
         let calls_before = self.board.wrapped_calls();
         family.run_for(REST);
-        let calls = self.board.wrapped_calls();
-        self.rest_calls += calls.saturating_sub(calls_before);
+        self.rest_calls += self.board.wrapped_calls().saturating_sub(calls_before);
         self.rest_cpu += family.cpu_time().saturating_sub(cpu_before);
-        // A command's start is unlike the rest of it, so the count is retaken as its calls mount up.
-        let is_outdated = self.calls_at_census.is_none_or(|then| calls / 4 > then);
-        if (is_outdated || self.wrapped_pct.is_none()) && !family.has_ended {
-            self.calls_at_census = Some(calls);
-            self.wrapped_pct = census::wrapped_pct(family, self.board).or(self.wrapped_pct);
-        }
     }
 
     fn read_pairs(&mut self, left_unread: usize) {

@@ -1,5 +1,6 @@
 //! `kptitop trial`.
 
+use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -14,12 +15,7 @@ use crate::output::{self, json};
 use crate::text::human::printable;
 
 pub fn run(args: Trial) -> Result<ExitCode> {
-    let program = args
-        .command
-        .first()
-        .map(Path::new)
-        .and_then(Path::file_name);
-    let program = printable(&program.unwrap_or_default().to_string_lossy()).into_owned();
+    let program = program_name(&args.command);
     let outcome = match args.change.obstacle_on(&host::read(&Root::live())) {
         Some(obstacle) => Err(obstacle),
         None => {
@@ -41,4 +37,16 @@ pub fn run(args: Trial) -> Result<ExitCode> {
         Err(obstacle) => bail!(output::trial::obstacle(args.change, obstacle)),
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// What to call the command. A shell or a launcher is not the program that is measured.
+fn program_name(words: &[OsString]) -> String {
+    const LAUNCHERS: [&str; 8] = [
+        "sh", "bash", "env", "nice", "numactl", "setpriv", "taskset", "timeout",
+    ];
+    let name = words.first().and_then(|word| Path::new(word).file_name());
+    match name.map(|name| name.to_string_lossy()) {
+        Some(name) if !LAUNCHERS.contains(&&*name) => printable(&name).into_owned(),
+        _ => "the command".into(),
+    }
 }

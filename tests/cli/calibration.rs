@@ -106,7 +106,7 @@ fn a_run_beside_kptitop_serve_never_becomes_the_default() {
 fn load_holds_its_rate_and_wss_finds_its_memory() {
     let _alone = crate::alone();
     let mut load = Running::start(&mut kptitop(
-        "load --rate 20k --wss 64MiB --duration 3 --format json",
+        "load --rate 20k --wss 192MiB --duration 3 --format json",
     ));
     load.line();
     let set = json_lines(&stdout_of(&mut kptitop(&format!(
@@ -114,7 +114,7 @@ fn load_holds_its_rate_and_wss_finds_its_memory() {
         load.pid()
     ))))
     .remove(0);
-    assert_near(number(&set["referenced_bytes"]), f64::from(64 << 20), 15.0);
+    assert_near(number(&set["referenced_bytes"]), f64::from(192 << 20), 15.0);
     assert_near(
         number(&json_lines(&load.finish())[0]["syscalls_per_s"]),
         20_000.0,

@@ -27,7 +27,6 @@ use crate::sys::files::Target;
 use crate::sys::process::{die_with_parent, keep_descriptor_limit, process_cpu_time};
 use crate::sys::signals::{Signalled, Signals};
 
-const SITES_IN_TEXT: usize = 15;
 const WIDTH_WITHOUT_TERMINAL: usize = 120;
 const AS_LONG_AS_IT_RUNS: Duration = Duration::from_secs(365 * 86_400);
 /// How long a command has to end, once it is asked to.
@@ -201,12 +200,7 @@ impl Printing<'_> {
         let hotspots = Hotspots::new(host, model, capture);
         let advice = advise_on_stacks(host, &hotspots);
         match self.format {
-            StackFormat::Text => output::text(
-                &hotspots,
-                &advice,
-                self.top.unwrap_or(SITES_IN_TEXT),
-                self.width(),
-            ),
+            StackFormat::Text => output::text(&hotspots, &advice, self.top, self.width()),
             StackFormat::Json => json::line(&output::json(
                 &hotspots,
                 &advice,

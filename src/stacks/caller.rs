@@ -6,7 +6,7 @@ const SYSTEM_FILES: &str = "libc.so libc-2 ld-linux ld-2 ld-musl libpthread libr
 
 /// Functions by the start of their names: C's and C++'s libraries where they are linked in, Rust's,
 /// Go's, and Node's.
-const WRAPPER_STARTS: &str = "_ std:: core:: alloc:: libc:: nix:: rustix:: mio:: tokio::net \
+const WRAPPER_STARTS: &str = "__ _IO_ _dl_ _start std:: core:: alloc:: libc:: nix:: rustix:: mio:: tokio::net \
     tokio::io tokio::fs syscall. runtime. runtime/ internal/ os. net.( bufio. fmt. io. time. log. \
     golang.org/x/sys uv_ node:: v8:: Builtins_ Builtin: BytecodeHandler: new_do_write";
 

@@ -7,12 +7,13 @@ use super::kernel::{Plain, Probe, Rings, Spending};
 use super::pacing::{Outcome, Pacer, Plan};
 use super::reader::Reader;
 use super::request::{Request, Scope};
-use super::tally::Tally;
+use super::sightings::Sightings;
+use super::tally::{Observation, Tally};
 use super::{sites, targets};
 use crate::model::reason::{Facility, Reason};
 use crate::model::stacks::{By, Capture, Effort, ThreadRate};
 use crate::sources::denial;
-use crate::sources::procfs::pid_files::PidView;
+use crate::sources::procfs::pid_files::{self, PidView};
 use crate::sources::turn::Turn;
 use crate::sys::process::{thread_cpu_time, unix_ms_now};
 
@@ -40,6 +41,7 @@ struct Run {
     rings: Rings,
     reader: Reader,
     tally: Tally,
+    sightings: Sightings,
     effort: Effort,
     attaching_s: f64,
     spent_by_cpu_s: BTreeMap<u32, f64>,
@@ -70,7 +72,7 @@ impl Capturer {
         if let Scope::Pids(pids) = &request.scope {
             reader.only = Some(pids.iter().copied().collect());
             for pid in pids.iter().take(MOST_READ_AHEAD) {
-                let threads = crate::sources::procfs::pid_files::tids(*pid);
+                let threads = pid_files::tids(*pid);
                 // The main thread may have ended, and then has no mappings to show.
                 reader.meet(*pid, threads.last().copied().unwrap_or(*pid));
             }
@@ -80,6 +82,7 @@ impl Capturer {
             rings,
             reader,
             tally: Tally::default(),
+            sightings: Sightings::default(),
             effort: Effort::default(),
             attaching_s: 0.0,
             spent_by_cpu_s: BTreeMap::new(),
@@ -237,7 +240,15 @@ impl Run {
         };
         log::debug!("stacks: {plan:?} gave {outcome:?}");
         pacer.learn(slot_s, &outcome);
+        let sample_s = outcome.sampling_s / outcome.samples.max(1.0);
+        let probe_s = |seen: &Observation| sample_s + seen.weight * probe.toll_per_event_s();
+        self.sightings
+            .add_window(watched_s, &self.reader.observations, probe_s);
         self.count(slot_s, watched_s, &spending, probe.event_worth());
+        // With one syscall sampled, what the others cost a process in a window is unknown.
+        if self.request.by != By::Cpu && self.request.only_syscall.is_none() {
+            self.sightings.follow_busiest(&self.tally);
+        }
         Ok(())
     }
 
@@ -274,6 +285,7 @@ impl Run {
         let is_first = self.tally.covered_s == 0.0;
         let mut pause = if is_first { FIRST_CHECK } else { CHECK_EVERY };
         let mut was_cut = false;
+        self.sightings.window_opens();
         probe.open_window(plan.gap, plan.quota)?;
         let opened = Instant::now();
         loop {
@@ -301,7 +313,9 @@ impl Run {
                 .clamp(FIRST_CHECK / 2, CHECK_EVERY);
         }
         probe.close_window()?;
-        Ok((opened.elapsed().as_secs_f64(), was_cut))
+        let watched_s = opened.elapsed().as_secs_f64();
+        self.sightings.window_has_closed();
+        Ok((watched_s, was_cut))
     }
 
     /// The probe's own time is taken out of the window, which gives the rates of an unwatched workload.
@@ -325,7 +339,7 @@ impl Run {
 
     fn finish(mut self) -> Capture {
         let end_unix_ms = unix_ms_now();
-        let mut processes = self.reader.take_owners();
+        let mut processes = self.reader.take_owners(self.tally.covered_s);
         drop(self.rings);
         let (sites, mut unnamed) = sites::build(&mut self.tally, &mut self.reader);
         let mut threads = Vec::new();
@@ -339,7 +353,7 @@ impl Run {
         }
         let name_of = |number| targets::id_of(number, false).name().into_owned();
         let error = self.tally.relative_error(self.request.by == By::Cpu);
-        Capture {
+        let mut capture = Capture {
             end_unix_ms,
             duration_s: self.tally.covered_s,
             by: self.request.by,
@@ -354,6 +368,8 @@ impl Run {
             processes,
             threads,
             sites,
-        }
+        };
+        self.sightings.correct(&mut capture);
+        capture
     }
 }

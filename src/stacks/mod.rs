@@ -11,6 +11,8 @@ mod kernel;
 mod pacing;
 mod reader;
 mod request;
+mod scaling;
+mod sightings;
 mod sites;
 mod tally;
 mod targets;

@@ -218,11 +218,13 @@ impl Reader {
         (id, outcome)
     }
 
-    /// Call as the capture ends.
-    pub fn take_owners(&mut self) -> Vec<Owner> {
+    /// Call as the capture ends. A process that was first seen late has no known CPU time.
+    pub fn take_owners(&mut self, duration_s: f64) -> Vec<Owner> {
         let mut owners = Vec::new();
         for (pid, mut met) in self.met.drain() {
-            let span = Some(met.at.elapsed()).filter(|span| *span >= SHORTEST_CPU_SPAN);
+            let span = Some(met.at.elapsed()).filter(|span| {
+                *span >= SHORTEST_CPU_SPAN && span.as_secs_f64() >= duration_s / 2.0
+            });
             if let (Some(span), Some(first), Some(last)) =
                 (span, met.cpu_time, process_cpu_time(pid))
             {

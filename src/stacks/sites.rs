@@ -14,6 +14,7 @@ use crate::model::stacks::{KERNEL_MARK, Share, Site, Unnamed};
 use crate::model::syscall::SyscallId;
 
 const MOST_SHARES: usize = 8;
+const MOST_UNNAMED_HELPERS: usize = 2;
 /// A process is said to lack names when this much of its events have a caller without one.
 const UNNAMED_SHARE: f64 = 0.2;
 /// The kernel's frames of the sampling itself.
@@ -61,6 +62,8 @@ pub fn build(tally: &mut Tally, reader: &mut Reader) -> (Vec<Site>, FxHashMap<u3
                 .or_insert_with(|| reader.names.location(&reader.binaries, frame))
                 .clone()
         });
+        // An unnamed frame is its own location already.
+        let location = location.filter(|it| !identity.frames.iter().any(|frame| **frame == **it));
         sites.push(Site {
             location,
             ..site(identity, &sums, tally.covered_s, reader)
@@ -69,7 +72,7 @@ pub fn build(tally: &mut Tally, reader: &mut Reader) -> (Vec<Site>, FxHashMap<u3
     (sites, gaps.finish(reader))
 }
 
-/// Also returns the frame of the program's own function.
+/// Also returns the program's innermost frame.
 fn identify(key: Key, reader: &Reader) -> (Identity, Option<Frame>) {
     let mut named: Vec<(Frame, Arc<str>)> = Vec::new();
     for frame in key.stack.frames {
@@ -87,8 +90,18 @@ fn identify(key: Key, reader: &Reader) -> (Identity, Option<Frame>) {
     };
     let is_user = |(frame, _): &(Frame, Arc<str>)| !matches!(frame, Frame::Kernel(_));
     let first_user = named.iter().position(is_user);
-    let caller = named.iter().position(is_own).or(first_user).unwrap_or(0);
-    let caller_frame = named.get(caller).map(|(frame, _)| *frame);
+    let first_own = named.iter().position(is_own).or(first_user).unwrap_or(0);
+    // A stripped program's small helpers have no names, and the function above them says more.
+    let is_named = |at: &usize| {
+        let found = named.get(*at);
+        found.is_some_and(|it| is_own(it) && reader.names.is_named(key.pid, it.0))
+    };
+    let caller = (first_own..=first_own + MOST_UNNAMED_HELPERS)
+        .find(is_named)
+        .unwrap_or(first_own);
+    let frame_at = |position: usize| named.get(position).map(|(frame, _)| *frame);
+    let own_frame = frame_at(first_own);
+    let caller_frame = frame_at(caller);
     let is_in_file = |frame: &Frame| key.syscall.is_some() && matches!(frame, Frame::File(..));
     let mut frames: Vec<Arc<str>> = named.into_iter().map(|(_, name)| name).collect();
     if frames.is_empty() {
@@ -103,7 +116,7 @@ fn identify(key: Key, reader: &Reader) -> (Identity, Option<Frame>) {
         caller,
         place: caller_frame.filter(is_in_file),
     };
-    (identity, caller_frame)
+    (identity, own_frame)
 }
 
 fn site(identity: Identity, sums: &Sums, covered_s: f64, reader: &Reader) -> Site {

@@ -126,6 +126,14 @@ impl Tally {
         self.slots.push((slot_s, slot_events));
     }
 
+    pub fn events_by_process(&self) -> FxHashMap<u32, f64> {
+        let mut by_process = FxHashMap::default();
+        for ((pid, _), events) in &self.by_thread {
+            *by_process.entry(*pid).or_default() += events;
+        }
+        by_process
+    }
+
     pub fn duty(&self) -> f64 {
         self.watched_s / self.covered_s.max(f64::MIN_POSITIVE)
     }

@@ -1,7 +1,7 @@
 //! The keys and clicks of the Stacks view, and the ways into it.
 
 use crossterm::event::KeyCode;
-use ratatui::layout::Position;
+use ratatui::layout::{Position, Rect};
 
 use super::app::{App, Effect, Mode, View};
 use super::stacks::{Ask, Pane};
@@ -158,7 +158,7 @@ impl App {
 
     /// A click chooses a site or a frame, and a second click on a frame zooms to it.
     pub(super) fn click_in_stacks(&mut self, at: Position) {
-        let under = |places: &[(ratatui::layout::Rect, usize)]| {
+        let under = |places: &[(Rect, usize)]| {
             let (_, found) = places.iter().find(|(area, _)| area.contains(at))?;
             Some(*found)
         };

@@ -84,7 +84,7 @@ impl Stacks {
     }
 
     pub fn show(&mut self, host: &Host, model: &CostModel, capture: Capture) {
-        let hotspots = Hotspots::new(host, model, capture);
+        let hotspots = Hotspots::new(host, model, capture).by_service();
         self.found = Some(Found {
             advice: advise_on_stacks(host, &hotspots),
             hotspots,
@@ -98,7 +98,7 @@ impl Stacks {
     pub fn reprice(&mut self, host: &Host, model: &CostModel) {
         let was_capturing = self.is_capturing;
         if let Some(found) = self.found.take() {
-            self.show(host, model, found.hotspots.into_capture());
+            self.show(host, model, found.hotspots.capture);
         }
         self.is_capturing = was_capturing;
     }

@@ -331,7 +331,7 @@ fn debians_redis_unwinds_without_frame_pointers() {
     ]);
     let found = capture_serving(&Running::start(&mut redis), port, b"PING\r\n");
     assert_mostly_through(&found, &["aeMain"]);
-    let served = format!("TCP on 127.0.0.1:{port}");
+    let served = format!("TCP at 127.0.0.1:{port}");
     assert!(share_where(&found, |site| site["targets"][0]["name"] == *served) > 30.0);
 }
 

@@ -8,6 +8,7 @@ mod arm64;
 mod hazards;
 mod kpti;
 mod privileges;
+mod stacks;
 
 /// Shell functions for the scripts. `watch FILE OPTIONS...` starts kptitop and waits for its first
 /// report; `await_text FILE TEXT` gives it 30 s to print that; `done_watching FILE` waits for two

@@ -157,7 +157,10 @@ impl Finding<'_> {
     fn advice(&self, host: &Host, by: By, cause: Cause) -> Advice {
         let site = &self.spots[0].site;
         let function = printable(site.caller_name().unwrap_or("[unknown]"));
-        let who = format!("{function} ({})", printable(&site.name));
+        let who = match printable(&site.name) {
+            name if name == function => name.into_owned(),
+            name => format!("{function} ({name})"),
+        };
         let gain =
             |share: f64| Some(share * self.cost_cpu_pct / host.online_cpus.len().max(1) as f64);
         let Some(syscall) = site.syscall.map(|id| id.name()) else {

@@ -146,7 +146,11 @@ impl Habit<'_> {
         let cause = self.cause(host)?;
         let name = printable(self.service.name);
         let top = self.top_name();
-        let names: Vec<&str> = self.members.iter().take(2).map(|(name, _)| *name).collect();
+        let notable = self
+            .members
+            .iter()
+            .filter(|(_, calls)| calls.per_s >= 0.02 * self.calls.per_s);
+        let names: Vec<&str> = notable.take(3).map(|(name, _)| *name).collect();
         let who = match self.service.rows.len() {
             1 => format!("{name} calls"),
             workers => format!("The {workers} {name} processes call"),

@@ -55,6 +55,17 @@ fn mix(old: &mut Vec<Share>, new: &[Share], new_share: f64) {
     old.truncate(MOST_SHARES);
 }
 
+/// Adds a site that weighs `more`, in the unit of the other's rate.
+pub(super) fn absorb(known: &mut Site, site: &Site, more: f64) {
+    known.per_s += more;
+    known.samples = known.samples.saturating_add(site.samples);
+    let share = more / known.per_s.max(f64::MIN_POSITIVE);
+    known.bytes_per_call = mean_of_known(known.bytes_per_call, site.bytes_per_call, share);
+    known.empty_pct = mean(known.empty_pct, site.empty_pct, share);
+    mix(&mut known.targets, &site.targets, share);
+    mix(&mut known.errors, &site.errors, share);
+}
+
 impl Merged {
     pub fn add(&mut self, capture: &Capture) {
         let whole = self.whole.get_or_insert_with(|| Capture {
@@ -104,13 +115,7 @@ impl Merged {
             samples: 0,
             ..site.clone()
         });
-        known.per_s += events;
-        known.samples = known.samples.saturating_add(site.samples);
-        let share = events / known.per_s.max(f64::MIN_POSITIVE);
-        known.bytes_per_call = mean_of_known(known.bytes_per_call, site.bytes_per_call, share);
-        known.empty_pct = mean(known.empty_pct, site.empty_pct, share);
-        mix(&mut known.targets, &site.targets, share);
-        mix(&mut known.errors, &site.errors, share);
+        absorb(known, &site, events);
     }
 
     /// `None` if nothing was added.
@@ -131,7 +136,7 @@ impl Merged {
     }
 }
 
-fn key_of(site: &Site) -> SiteKey {
+pub(super) fn key_of(site: &Site) -> SiteKey {
     let Site {
         pid, syscall, cut, ..
     } = *site;

@@ -22,6 +22,8 @@ const PRICED_S: f64 = 1000.0;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Spot {
     pub site: Site,
+    /// How many processes it stands for. The site has the pid of the dearest.
+    pub processes: usize,
     /// Of all captured events.
     pub share_pct: f64,
     /// Its part of the leading estimate, as a share of one CPU. CPU time itself has no price.
@@ -37,7 +39,6 @@ impl Spot {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hotspots {
-    /// Its sites have moved to `spots`.
     pub capture: Capture,
     /// Dearest first. Either all have a cost, or none has.
     pub spots: Vec<Spot>,
@@ -45,7 +46,7 @@ pub struct Hotspots {
 }
 
 impl Hotspots {
-    pub fn new(host: &Host, model: &CostModel, mut capture: Capture) -> Self {
+    pub fn new(host: &Host, model: &CostModel, capture: Capture) -> Self {
         let report = Report::new(host, model, &as_sample(&capture));
         let mut rows = BTreeMap::new();
         for row in &report.processes {
@@ -53,13 +54,14 @@ impl Hotspots {
         }
         let total_per_s = capture.total_per_s();
         let mut spots = Vec::new();
-        for site in std::mem::take(&mut capture.sites) {
+        for site in &capture.sites {
             let row = rows.get(&site.pid);
-            let each = row.and_then(|row| cost_of_each(row, report.lead, capture.by, &site));
+            let each = row.and_then(|row| cost_of_each(row, report.lead, capture.by, site));
             spots.push(Spot {
                 share_pct: 100.0 * site.per_s / total_per_s.max(f64::MIN_POSITIVE),
                 cost_cpu_pct: each.map(|each| each * site.per_s),
-                site,
+                site: site.clone(),
+                processes: 1,
             });
         }
         if spots
@@ -78,10 +80,30 @@ impl Hotspots {
         }
     }
 
-    pub fn into_capture(self) -> Capture {
-        Capture {
-            sites: self.spots.into_iter().map(|spot| spot.site).collect(),
-            ..self.capture
+    /// Adds up the same site in processes of one name, so that a pool of workers reads as one.
+    pub fn by_service(&self) -> Self {
+        let mut places = BTreeMap::new();
+        let mut spots: Vec<Spot> = Vec::new();
+        for spot in &self.spots {
+            let mut key = merge::key_of(&spot.site);
+            key.0 = 0;
+            let place = *places.entry(key).or_insert(spots.len());
+            let Some(known) = spots.get_mut(place) else {
+                spots.push(spot.clone());
+                continue;
+            };
+            merge::absorb(&mut known.site, &spot.site, spot.site.per_s);
+            known.processes += 1;
+            known.share_pct += spot.share_pct;
+            known.cost_cpu_pct = known
+                .cost_cpu_pct
+                .zip(spot.cost_cpu_pct)
+                .map(|(a, b)| a + b);
+        }
+        spots.sort_by(|a, b| b.weight().total_cmp(&a.weight()));
+        Self {
+            spots,
+            ..self.clone()
         }
     }
 
@@ -96,7 +118,7 @@ impl Hotspots {
     }
 
     pub fn has_several_processes(&self) -> bool {
-        let mut pids = self.spots.iter().map(|spot| spot.site.pid);
+        let mut pids = self.capture.sites.iter().map(|site| site.pid);
         pids.next()
             .is_some_and(|first| pids.any(|pid| pid != first))
     }

@@ -39,7 +39,7 @@ pub struct Stacks {
     /// The output format [default: text, or what the name after -o ends in]
     #[arg(long, value_enum)]
     pub format: Option<StackFormat>,
-    /// List the N dearest sites [default: 15 in text, all in JSON]
+    /// List the N dearest sites [default: up to 15 in text, all in JSON]
     #[arg(long, value_name = "N", value_parser = parse::whole_count, allow_negative_numbers = true)]
     pub top: Option<u64>,
     /// Write to this file

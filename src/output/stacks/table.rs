@@ -9,6 +9,7 @@ use crate::text::human::{count, percent, printable};
 
 /// Columns are sized by this many of the dearest sites, so that a rare long name takes no room.
 const MEASURED_SPOTS: usize = 12;
+const ROOMY: usize = 110;
 const NARROWEST_FROM: usize = 18;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,7 +32,7 @@ impl Field {
     /// The least width that is still of use, and the most that is worth giving.
     fn widths(self) -> (usize, usize) {
         match self {
-            Self::Process => (8, 15),
+            Self::Process => (10, 19),
             Self::Syscall => (10, 18),
             Self::Rate | Self::Share | Self::Cost => (12, 12),
             Self::From => (NARROWEST_FROM, usize::MAX),
@@ -45,6 +46,8 @@ pub struct SiteTable {
     by: By,
     cost_title: &'static str,
     columns: Vec<(Field, usize)>,
+    /// The spaces before each column but the first.
+    gap: usize,
 }
 
 impl SiteTable {
@@ -53,6 +56,7 @@ impl SiteTable {
             by: hotspots.capture.by,
             cost_title: words::cost_title(hotspots),
             columns: Vec::new(),
+            gap: 2,
         };
         let has_syscalls = table.by == By::Syscalls;
         let fields = [
@@ -76,12 +80,20 @@ impl SiteTable {
             let wanted = cells.fold(table.title(field).len(), usize::max);
             table.columns.push((field, wanted.min(field.widths().1)));
         }
+        if table.used() > width && width < ROOMY {
+            table.gap = 1;
+        }
         table.fit(width);
         table
     }
 
     fn used(&self) -> usize {
-        self.columns.iter().map(|(_, width)| width + 1).sum()
+        self.columns
+            .iter()
+            .map(|(_, width)| width + self.gap)
+            .sum::<usize>()
+            + 1
+            - self.gap
     }
 
     /// Narrows the widest text first, and then drops the columns that are least missed.
@@ -136,6 +148,9 @@ impl SiteTable {
     fn cell(&self, field: Field, spot: &Spot) -> String {
         let site = &spot.site;
         match field {
+            Field::Process if spot.processes > 1 => {
+                format!("{} x{}", printable(&site.name), spot.processes)
+            }
             Field::Process => printable(&site.name).into_owned(),
             Field::Syscall => site
                 .syscall
@@ -152,10 +167,15 @@ impl SiteTable {
         }
     }
 
-    /// Each cell has a space before it.
-    fn aligned(field: Field, text: &str, width: usize) -> String {
+    /// With the gap before it.
+    fn aligned(&self, field: Field, text: &str, width: usize) -> String {
+        let is_first = self
+            .columns
+            .first()
+            .is_some_and(|(first, _)| *first == field);
+        let gap = " ".repeat(if is_first { 1 } else { self.gap });
         if field.is_number() {
-            return format!(" {text:>width$}");
+            return format!("{gap}{text:>width$}");
         }
         let is_path = field == Field::On && text.starts_with('/');
         let text = if is_path {
@@ -163,20 +183,23 @@ impl SiteTable {
         } else {
             keep_start(text, width)
         };
-        format!(" {text}{}", " ".repeat(width.saturating_sub(text.width())))
+        format!(
+            "{gap}{text}{}",
+            " ".repeat(width.saturating_sub(text.width()))
+        )
     }
 
     pub fn header(&self) -> String {
         let titles = self.columns.iter();
         titles
-            .map(|&(field, width)| Self::aligned(field, self.title(field), width))
+            .map(|&(field, width)| self.aligned(field, self.title(field), width))
             .collect()
     }
 
     pub fn row(&self, spot: &Spot) -> Vec<(Field, String)> {
         let mut cells = Vec::new();
         for &(field, width) in &self.columns {
-            cells.push((field, Self::aligned(field, &self.cell(field, spot), width)));
+            cells.push((field, self.aligned(field, &self.cell(field, spot), width)));
         }
         cells
     }

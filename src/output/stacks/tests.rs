@@ -3,12 +3,13 @@ use crate::analysis::advice::advise_on_stacks;
 use crate::analysis::hotspots::fixtures::{database_sites, hotspots, site};
 use crate::fixtures::host;
 use crate::model::host::KptiState;
+use crate::model::stacks::Site;
 
 #[test]
 fn text_fits_80_columns() {
     let hotspots = hotspots(database_sites());
     let advice = advise_on_stacks(&host(KptiState::On, true), &hotspots);
-    let text = text(&hotspots, &advice, 15, 80);
+    let text = text(&hotspots, &advice, None, 80);
     assert!(text.lines().all(|line| line.len() <= 80), "{text}");
     insta::assert_snapshot!(text);
 }
@@ -44,7 +45,7 @@ fn a_hostile_name_stays_text_in_every_format() {
     hostile.location = Some(HOSTILE.into());
     let hotspots = hotspots(vec![hostile]);
     let advice = advise_on_stacks(&host(KptiState::On, true), &hotspots);
-    assert!(!text(&hotspots, &advice, 15, 200).contains('\x1b'));
+    assert!(!text(&hotspots, &advice, None, 200).contains('\x1b'));
     let folded = folded(&hotspots);
     assert_eq!(
         (folded.lines().count(), folded.matches(';').count()),
@@ -56,4 +57,25 @@ fn a_hostile_name_stays_text_in_every_format() {
         (1, 1)
     );
     assert!(!svg.contains(['\x1b', '\u{ffff}']));
+}
+
+#[test]
+fn a_pools_workers_are_one_row_of_text_and_apart_in_json() {
+    let worker = |pid| Site {
+        pid,
+        ..site("log", "write", 10_000.0, "/dev/null", "")
+    };
+    let hotspots = hotspots((1..=16).map(worker).collect());
+    let text = text(&hotspots, &[], None, 100);
+    assert!(
+        text.contains("mysqld x16  write       160k   100%"),
+        "{text}"
+    );
+    assert_eq!(
+        json(&hotspots, &[], usize::MAX)["sites"]
+            .as_array()
+            .unwrap()
+            .len(),
+        16
+    );
 }

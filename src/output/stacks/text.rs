@@ -11,8 +11,17 @@ use crate::text::human::{percent, printable};
 const WHOLE_STACKS: usize = 5;
 const NUMBER_WIDTH: usize = 3;
 
-/// Lists the first `top` sites.
-pub fn text(hotspots: &Hotspots, advice: &[Advice], top: usize, width: usize) -> String {
+const USUAL_SITES: usize = 15;
+const TRIFLE_PCT: f64 = 0.1;
+
+/// Lists the first `top` sites, or else those that matter.
+pub fn text(hotspots: &Hotspots, advice: &[Advice], top: Option<usize>, width: usize) -> String {
+    let hotspots = &hotspots.by_service();
+    let notable = hotspots
+        .spots
+        .iter()
+        .take_while(|spot| spot.share_pct >= TRIFLE_PCT);
+    let top = top.unwrap_or(notable.count().clamp(1, USUAL_SITES));
     let effort = words::effort(&hotspots.capture);
     let mut lines = labelled(
         "",
@@ -66,7 +75,14 @@ fn table(hotspots: &Hotspots, spots: &[&Spot], width: usize) -> Vec<String> {
 
 fn details(number: usize, spot: &Spot, width: usize) -> Vec<String> {
     let site = &spot.site;
-    let mut title = format!("{number:>NUMBER_WIDTH$} {} (pid {})", site.name, site.pid);
+    let others = match spot.processes - 1 {
+        0 => String::new(),
+        more => format!(" and {more} more"),
+    };
+    let mut title = format!(
+        "{number:>NUMBER_WIDTH$} {} (pid {}{others})",
+        site.name, site.pid
+    );
     if let Some(syscall) = site.syscall {
         title += &format!(" calls {}", syscall.name());
     }

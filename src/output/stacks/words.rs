@@ -122,7 +122,13 @@ fn with_share(share: &Share) -> String {
 }
 
 pub fn targets(site: &Site, most: usize) -> String {
-    let shown: Vec<String> = site.targets.iter().take(most).map(with_share).collect();
+    let shown: Vec<String> = site
+        .targets
+        .iter()
+        .take(most)
+        .filter(|it| it.share_pct >= 0.5)
+        .map(with_share)
+        .collect();
     shown.join(", ")
 }
 
@@ -213,7 +219,7 @@ pub fn notes(hotspots: &Hotspots) -> Vec<String> {
         .filter(|pct| *pct >= LARGE_ERROR_PCT && effort.duty_pct < 90.0)
     {
         notes.push(format!(
-            "the load comes in bursts, so rates may be {error_pct:.0}% out and a burst may be missed; capture for longer"
+            "the load is uneven, so rates may be {error_pct:.0}% out and a burst may be missed; capture for longer"
         ));
     } else if effort.samples < FEW_SAMPLES
         && effort.error_pct.is_none_or(|pct| pct > 5.0)

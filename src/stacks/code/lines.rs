@@ -10,7 +10,8 @@ use super::elf::{Elf, Section};
 use crate::text::human::text_from_bytes;
 
 const MOST_RANGE_BYTES: u64 = 16 << 20;
-const LARGEST_UNIT_BYTES: usize = 16 << 20;
+/// gimli's list of a unit's files can take many times the room that it does on disk.
+const LARGEST_UNIT_BYTES: usize = 1 << 20;
 const MOST_ABBREVIATION_BYTES: usize = 256 << 10;
 /// A unit's header and its first entry are well within this.
 const UNIT_START_BYTES: usize = 4096;

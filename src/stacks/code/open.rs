@@ -18,11 +18,9 @@ fn locate(path: &Path) -> Option<File> {
 
 /// Opens the very file that was examined, so nothing can be swapped in between.
 fn open_if_regular(located: &File) -> Option<File> {
-    if !located.metadata().ok()?.is_file() {
-        return None;
-    }
-    // Some files of /proc and /sys are regular in name, and block or act when read. They have no size.
-    if located.metadata().ok()?.len() == 0 {
+    let metadata = located.metadata().ok()?;
+    // Some files of /proc are regular in name, and block or act when read. They have no size.
+    if !metadata.is_file() || metadata.len() == 0 {
         return None;
     }
     let mut options = OpenOptions::new();

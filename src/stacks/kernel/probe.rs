@@ -209,7 +209,7 @@ impl Probe {
 
     /// Only a syscall can be made at will and timed. Perf's count of one was measured at about a null
     /// syscall's time, so a fault's or a switch's toll is taken to be that. A tick's is unknown.
-    fn toll_per_event_s(&self) -> f64 {
+    pub fn toll_per_event_s(&self) -> f64 {
         match self.by {
             By::Syscalls => self.toll.per_syscall_s(),
             By::Faults | By::Switches => self.toll.null_syscall_s(),

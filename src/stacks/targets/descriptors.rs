@@ -274,6 +274,6 @@ mod tests {
         let client = std::net::TcpStream::connect(address).unwrap();
         let (served, _) = listener.accept().unwrap();
         assert_eq!(names(&client, "u", &[], 1), [format!("TCP to {address}")]);
-        assert_eq!(names(&served, "u", &[], 1), [format!("TCP on {address}")]);
+        assert_eq!(names(&served, "u", &[], 1), [format!("TCP at {address}")]);
     }
 }

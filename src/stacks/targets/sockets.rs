@@ -96,7 +96,7 @@ impl Sockets {
             }
             if wanted.remove(&inode) {
                 let name = if remote.port() == 0 || served_ports.contains(&local.port()) {
-                    format!("{protocol} on {local}")
+                    format!("{protocol} at {local}")
                 } else {
                     format!("{protocol} to {remote}")
                 };

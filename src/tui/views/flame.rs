@@ -1,11 +1,8 @@
 //! A flame graph that hangs from the top: callers above, and what they call below.
 
-use std::hash::BuildHasher;
-
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use ratatui::style::{Color, Style};
-use rustc_hash::FxBuildHasher;
 use unicode_width::UnicodeWidthStr;
 
 use crate::analysis::hotspots::flame::{Flame, Kind, Node};
@@ -14,10 +11,11 @@ use crate::text::human::printable;
 use crate::tui::stacks::{Pane, Stacks};
 
 /// From the 256-colour palette. They are light, so that black text reads on any terminal's theme.
-const PROGRAM_SHADES: [u8; 3] = [209, 215, 216];
-const LIBRARY_SHADES: [u8; 3] = [222, 186, 223];
-const KERNEL_SHADES: [u8; 3] = [114, 150, 151];
-const SYSCALL_SHADES: [u8; 3] = [117, 153, 111];
+/// Rows take the two shades in turn.
+const PROGRAM_SHADES: [u8; 2] = [215, 216];
+const LIBRARY_SHADES: [u8; 2] = [222, 223];
+const KERNEL_SHADES: [u8; 2] = [150, 151];
+const SYSCALL_SHADES: [u8; 2] = [117, 153];
 const GREY: u8 = 250;
 const MATCH: u8 = 177;
 const CHOSEN: u8 = 231;
@@ -117,7 +115,7 @@ fn shade(node: &Node) -> Color {
         Kind::Kernel => KERNEL_SHADES,
         Kind::Syscall => SYSCALL_SHADES,
     };
-    Color::Indexed(shades[(FxBuildHasher.hash_one(&*node.name) >> 8) as usize % shades.len()])
+    Color::Indexed(shades[node.depth % shades.len()])
 }
 
 /// With colour a gap parts the frames, and without it brackets do.

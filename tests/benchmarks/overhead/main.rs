@@ -6,6 +6,7 @@ mod support;
 
 mod monitors;
 mod slowdown;
+mod stacks;
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -134,12 +135,13 @@ fn main() {
         .filter(|argument| !argument.starts_with('-'))
         .collect();
     let rounds = std::env::var("ROUNDS").map_or(6, |rounds| rounds.parse().unwrap());
-    let parts: [(&str, &dyn Fn()); 5] = [
+    let parts: [(&str, &dyn Fn()); 6] = [
         ("loop", &|| slowdown::syscall_loop(rounds)),
         ("redis", &|| slowdown::redis(rounds)),
         ("own", &own_cost),
         ("rates", &sampled_rates),
         ("storm", &fork_storm),
+        ("stacks", &|| stacks::capturing(rounds)),
     ];
     parts
         .iter()

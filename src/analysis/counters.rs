@@ -2,7 +2,7 @@
 
 use crate::model::counters::Group;
 use crate::model::reason::Reason;
-use crate::model::sample::{CpuSample, Gap, Sample};
+use crate::model::sample::{CpuSample, Gap, Sample, total_of};
 use crate::model::value::{Measured, Quality, Value, measured};
 
 /// Counts are per interval, as tlbstat prints them.
@@ -38,18 +38,20 @@ pub struct CounterReader<'a> {
 
 impl<'a> CounterReader<'a> {
     pub fn new(sample: &'a Sample) -> Self {
-        let all: Vec<&CpuSample> = sample.cpus.iter().collect();
-        let busy_ns: f64 = all
-            .iter()
-            .filter_map(|cpu| cpu.busy_ns)
-            .map(|ns| ns as f64)
-            .sum();
-        let is_dead = |group: &Group| {
-            totals(&all, *group).is_some_and(|sum| sum.is_ok_and(|t| is_dead(*group, t, busy_ns)))
-        };
-        Self {
-            sample,
-            dead: Group::ALL.into_iter().filter(is_dead).collect(),
+        let mut dead = Group::ALL.to_vec();
+        dead.retain(|group| {
+            total_of(*group, &sample.cpus).is_some_and(|(total, busy_ns)| total.is_dead(busy_ns))
+        });
+        Self { sample, dead }
+    }
+
+    fn why_not_open(&self, group: Group, cpus: &[&CpuSample]) -> Reason {
+        let gap = Gap::of_group(group);
+        let is_chosen = cpus.iter().any(|cpu| self.sample.scope.has_cpu(cpu.cpu));
+        if is_chosen || self.sample.gaps.contains_key(&gap) {
+            self.sample.why_missing(gap)
+        } else {
+            Reason::CpuNotChosen
         }
     }
 
@@ -57,7 +59,7 @@ impl<'a> CounterReader<'a> {
         let group = |group: Group| match totals(cpus, group) {
             Some(Ok(_)) if self.dead.contains(&group) => Err(Reason::DeadCounter),
             Some(found) => found,
-            None => Err(self.sample.why_missing(Gap::of_group(group))),
+            None => Err(self.why_not_open(group, cpus)),
         };
         let has_shared_llc = || {
             self.sample
@@ -114,13 +116,16 @@ impl<'a> CounterReader<'a> {
 /// `None` where none of the CPUs has the group open.
 fn totals(cpus: &[&CpuSample], group: Group) -> Option<Result<Totals, Reason>> {
     let mut sum = Totals::default();
-    let (mut opened, mut ran) = (0, 0);
+    let mut opened = 0;
+    let mut ran = 0;
+    let mut had_turn = false;
     for reading in cpus
         .iter()
         .flat_map(|cpu| &cpu.counters)
         .filter(|reading| reading.group == group)
     {
         opened += 1;
+        had_turn |= reading.enabled_ns > 0;
         if reading.running_ns > 0 {
             ran += 1;
             let scale = (reading.enabled_ns as f64 / reading.running_ns as f64).max(1.0);
@@ -142,21 +147,11 @@ fn totals(cpus: &[&CpuSample], group: Group) -> Option<Result<Totals, Reason>> {
     }
     (opened > 0).then_some(if ran > 0 {
         Ok(sum)
-    } else {
+    } else if had_turn {
         Err(Reason::NeverScheduled)
+    } else {
+        Err(Reason::AwaitingTurn)
     })
-}
-
-/// Judged over the whole host, where a live event can't stay near zero.
-fn is_dead(group: Group, totals: Totals, busy_ns: f64) -> bool {
-    // The quietest run in Gregg's s1bench data has one walk in 10^7 instructions.
-    const LEAST_EVENT_SHARE: f64 = 1e-9;
-    const LEAST_CYCLES_PER_BUSY_NS: f64 = 0.02;
-    let counts_cycles = matches!(group, Group::Ipc | Group::DtlbCycles | Group::ItlbCycles);
-    totals.events <= totals.base * LEAST_EVENT_SHARE
-        || totals.base == 0.0
-        || (counts_cycles && busy_ns > 5e7 && totals.base < busy_ns * LEAST_CYCLES_PER_BUSY_NS)
-        || (group == Group::Ipc && totals.events < totals.base * 1e-3)
 }
 
 #[cfg(test)]

@@ -1,218 +1,273 @@
-//! When the syscall probe may be attached. It is told the time and the spending, and does no I/O.
-//!
-//! Credit builds up at the budget's rate and the probes spend it. While there is credit the probe
-//! stays on. When it runs out, the probe is attached only in windows sized to fit, at random times.
+//! Decides the mode from the budget. It is told the time and the spending, and does no I/O.
 
 use std::time::Duration;
 
-/// How long a jump in load can go unnoticed.
+use super::budget::{Budget, Instrument};
+use super::mode::{Events, Mode, Outlook, Policy, Situation};
+use super::windows::{Plan, Planner};
+use crate::sources::turn;
+
+/// How long a jump in load can go unnoticed where the probe has no alarm.
 const CHECK_EVERY: Duration = Duration::from_millis(50);
-/// Each attach interrupts every CPU, so there are at most four a second on average.
-const SHORTEST_PERIOD_S: f64 = 0.25;
-const SHORTEST_WINDOW_S: f64 = 0.001;
-/// Windows aim below the budget, since their cost is known only afterwards.
-const WINDOW_AIM: f64 = 0.7;
-/// The most of that aim that attaching and detaching may take.
-const ATTACH_SHARE: f64 = 0.5;
-/// Counting resumes without a break once it would take less than this of the budget.
+const FIRST_CHECK_AFTER: Duration = Duration::from_millis(2);
+const CHECK_WHILE_DETACHED: Duration = Duration::from_millis(250);
+/// A CPU can save up what it earns in this long, which rides out a short burst. Where there is no
+/// way back from detaching, it can save for longer.
+const RESERVE_S: f64 = 0.5;
+const RESERVE_BEFORE_PARKING_S: f64 = 10.0;
+/// Where attaching is dear, detaching to save less than this many cycles would save nothing.
+const RESERVE_CYCLES: f64 = 4.0;
+
+// These are parts of the budget.
+/// What windows aim for, with all else, since their cost is known only afterwards.
+const AIM: f64 = 0.75;
+const LEAST_FOR_WINDOWS: f64 = 0.2;
+/// Counting resumes once all that it takes would come to less than this.
 const RESUME_BELOW: f64 = 0.9;
+/// Switches and faults are shed above this part if credit is short, and above the next in any case.
+const SHED_WHEN_SHORT_ABOVE: f64 = 0.3;
+const SHED_ABOVE: f64 = 0.7;
+const RESTORE_BELOW: f64 = 0.2;
+/// Credit is short below this part of the reserve.
+const LOW_CREDIT: f64 = 0.3;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Policy {
-    NeverDetach,
-    Windows,
-    /// For hosts whose CPUs must not be interrupted again and again.
-    DetachOnce,
+/// What has happened since the last step, besides the spending.
+#[derive(Clone, Copy, Default)]
+pub struct News {
+    pub probe_stopped: bool,
+    pub switch_hook_gave_up: bool,
+    pub may_attach: bool,
+    pub interval_is_ending: bool,
+    /// What the syscall probe and the switch hook cost the dearest CPU.
+    pub calls_s: f64,
+    pub events_s: f64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum State {
-    Unbroken,
-    Waiting { until: Duration },
-    Window { until: Duration },
-    Parked,
+/// The shares of the dearest CPU that counting everything would have taken in the last interval.
+#[derive(Clone, Copy, Default)]
+pub struct Forecast {
+    pub calls: f64,
+    pub events: f64,
 }
 
-/// What the dearest CPU paid since the last step.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Spending {
-    /// For probes that come and go with the windows.
-    pub windowed_s: f64,
-    /// For those that are always on.
-    pub standing_s: f64,
+/// What the probe may spend on one CPU before it idles by itself.
+#[derive(Clone, Copy)]
+pub struct Allowance {
+    pub spend_s: f64,
+    /// Past this, kptitop is taken to be starved, and the switch hook idles too.
+    pub last_resort_s: f64,
 }
 
 pub struct Governor {
-    budget: f64,
+    pub budget: Budget,
+    mode: Mode,
     policy: Policy,
-    state: State,
-    credit_s: f64,
+    planner: Planner,
+    plan: Plan,
+    opening_credit_s: f64,
+    started: Duration,
     last_step: Duration,
-    /// Fading sums, whose ratio is the share of a CPU that the probe takes while attached.
-    recent_spent_s: f64,
-    recent_watched_s: f64,
-    standing_share: f64,
-    cycle_cost_s: f64,
-    window_s: f64,
-    random: fastrand::Rng,
+}
+
+/// What a governor starts from.
+pub struct Start<'a> {
+    pub mode: Mode,
+    pub policy: Policy,
+    pub share: f64,
+    pub head_start: Duration,
+    pub cycle_cost_s: f64,
+    pub cpus: &'a [u32],
+    pub now: Duration,
+    pub seed: u64,
 }
 
 impl Governor {
-    pub fn new(budget: f64, policy: Policy, now: Duration, random: fastrand::Rng) -> Self {
-        Self {
-            budget,
-            policy,
-            state: State::Unbroken,
-            credit_s: 0.0,
-            last_step: now,
-            recent_spent_s: 0.0,
-            recent_watched_s: 0.0,
-            standing_share: 0.0,
-            cycle_cost_s: 0.0,
-            window_s: 0.0,
-            random,
-        }
+    pub fn new(start: Start) -> Self {
+        let head_start_s = match start.policy {
+            Policy::DetachOnce => RESERVE_BEFORE_PARKING_S,
+            _ => start.head_start.as_secs_f64(),
+        };
+        let opening_credit_s = (start.share * head_start_s).max(start.cycle_cost_s);
+        let mut governor = Self {
+            budget: Budget::new(start.share, opening_credit_s, start.cpus, start.now),
+            mode: start.mode,
+            policy: start.policy,
+            planner: Planner::new(start.cycle_cost_s, start.seed),
+            plan: Plan::default(),
+            opening_credit_s,
+            started: start.now,
+            last_step: start.now,
+        };
+        governor.size_reserve();
+        governor
     }
 
-    /// A second's worth rides out a short burst; where there is no way back, ten seconds' worth.
-    /// Where attaching is dear, detaching to save less than a few attaches would save nothing.
-    fn most_credit_s(&self) -> f64 {
-        (self.budget
-            * if self.policy == Policy::DetachOnce {
-                10.0
-            } else {
-                1.0
-            })
-        .max(4.0 * self.cycle_cost_s)
+    pub fn mode(&self) -> Mode {
+        self.mode
     }
 
-    pub fn wants_attached(&self) -> bool {
-        matches!(self.state, State::Unbroken | State::Window { .. })
-    }
-
-    pub fn is_unbroken(&self) -> bool {
-        self.state == State::Unbroken
-    }
-
-    /// Whether the probes are spending more than they may.
-    pub fn is_short(&self) -> bool {
-        self.policy != Policy::NeverDetach
-            && (!self.is_unbroken() || self.credit_s < 0.6 * self.most_credit_s())
-    }
-
-    pub fn is_parked(&self) -> bool {
-        self.state == State::Parked
-    }
-
-    /// The share of a CPU that the always-on probes take, over that of the budget.
-    pub fn standing_part_of_budget(&self) -> f64 {
-        self.standing_share / self.budget
+    fn size_reserve(&mut self) {
+        let earned_s = (self.budget.share() * RESERVE_S).max(self.opening_credit_s);
+        self.budget
+            .set_reserve(earned_s.max(RESERVE_CYCLES * self.planner.cycle_cost_s()));
     }
 
     pub fn next_step(&self) -> Duration {
-        match self.state {
-            // At first the load is unknown, so look early.
-            State::Unbroken if self.recent_watched_s == 0.0 => self.last_step + CHECK_EVERY / 5,
-            State::Unbroken | State::Parked => self.last_step + CHECK_EVERY,
-            State::Window { until } => until.min(self.last_step + CHECK_EVERY),
-            State::Waiting { until } => until.min(self.last_step + 5 * CHECK_EVERY),
+        // At first the load is unknown, so it looks early.
+        let check_after = (self.last_step - self.started).clamp(FIRST_CHECK_AFTER, CHECK_EVERY);
+        match self.mode {
+            Mode::Counting(_) => self.last_step + check_after,
+            Mode::Window { until, .. } => until.min(self.last_step + CHECK_EVERY),
+            // An overdue window is waiting for another kptitop's to close.
+            Mode::Waiting { until, .. } if until <= self.last_step => {
+                self.last_step + turn::RETRY_AFTER
+            }
+            Mode::Waiting { until, .. } => until.min(self.last_step + CHECK_WHILE_DETACHED),
+            Mode::Parked(_) => self.last_step + CHECK_WHILE_DETACHED,
         }
     }
 
-    /// The attaches at the start are not charged, but they tell what later ones will cost.
-    pub fn start_with(&mut self, attach_cost_s: f64) {
-        self.cycle_cost_s = 2.0 * attach_cost_s;
-        self.credit_s = self.most_credit_s();
+    pub fn window_is_due(&self, now: Duration) -> Option<Duration> {
+        match self.mode {
+            Mode::Waiting { until, .. } => now.checked_sub(until),
+            _ => None,
+        }
+    }
+
+    /// `None` sets no limit.
+    pub fn allowance(&self) -> Option<Allowance> {
+        let credit_s = self.budget.credit_s();
+        let spend_s = match self.mode {
+            _ if self.policy == Policy::NeverDetach => return None,
+            Mode::Counting(_) => {
+                credit_s.max(0.0)
+                    + self.budget.share() * (self.next_step() - self.last_step).as_secs_f64()
+            }
+            Mode::Window { .. } => credit_s.max(self.plan.spend_s),
+            Mode::Waiting { .. } | Mode::Parked(_) => credit_s.max(self.opening_credit_s),
+        };
+        Some(Allowance {
+            spend_s,
+            last_resort_s: spend_s + self.budget.reserve_s(),
+        })
     }
 
     /// Charges the CPU time of attaching or of detaching.
-    pub fn charge_switch_over(&mut self, cost_s: f64) {
-        self.credit_s -= cost_s;
-        self.cycle_cost_s = 0.8 * self.cycle_cost_s + 0.4 * cost_s;
-    }
-
-    /// Charges a standing cost that is known only once an interval has ended.
-    pub fn charge_standing(&mut self, cost_s: f64) {
-        self.credit_s -= cost_s.min(0.5 * self.most_credit_s());
-    }
-
-    pub fn step(&mut self, now: Duration, spending: Spending) {
-        let elapsed_s = now.saturating_sub(self.last_step).as_secs_f64();
-        self.last_step = now;
-        let income_s = elapsed_s * self.budget * if self.is_unbroken() { 1.0 } else { WINDOW_AIM };
-        let most_s = self.most_credit_s();
-        self.credit_s = (self.credit_s + income_s - spending.windowed_s - spending.standing_s)
-            .clamp(-3.0 * most_s, most_s);
-        let weight = (elapsed_s / 0.2).min(1.0);
-        self.standing_share +=
-            weight * (spending.standing_s / elapsed_s.max(1e-6) - self.standing_share);
-        if self.wants_attached() {
-            let keep = if self.is_unbroken() { 0.0 } else { 0.8 };
-            self.recent_spent_s = keep * self.recent_spent_s + spending.windowed_s;
-            self.recent_watched_s = keep * self.recent_watched_s + elapsed_s;
-        }
-        self.state = match (self.state, self.policy) {
-            (State::Unbroken, Policy::Windows) if self.credit_s < 0.0 => self.wait(now),
-            (State::Unbroken, Policy::DetachOnce) if self.credit_s < 0.0 => State::Parked,
-            (State::Window { until }, _) if now >= until || self.credit_s <= -2.0 * most_s => {
-                self.wait(now)
-            }
-            (State::Waiting { until }, _) if now >= until => State::Window {
-                until: now + Duration::from_secs_f64(self.window_s),
-            },
-            (state, _) => state,
-        };
+    pub fn charge_attaching(&mut self, cost_s: f64) {
+        self.budget.charge_every_cpu(Instrument::Attaching, cost_s);
+        self.planner.note_half_cycle(cost_s);
+        self.size_reserve();
     }
 
     /// Starts the open window's time afresh, since attaching can take longer than the window.
-    pub fn attached_at(&mut self, now: Duration) {
-        if let State::Window { until } = &mut self.state {
-            *until = now + Duration::from_secs_f64(self.window_s);
+    pub fn window_opens(&mut self, now: Duration) {
+        if let Mode::Window { until, .. } = &mut self.mode {
+            *until = now + self.plan.window;
+            self.last_step = now;
         }
+    }
+
+    /// The spending must have been charged to the budget.
+    pub fn step(&mut self, now: Duration, news: News) {
+        let elapsed_s = now.saturating_sub(self.last_step).as_secs_f64();
         self.last_step = now;
+        self.budget.settle(now);
+        let windowed_s = news.calls_s
+            + if self.mode.events() == Events::Shed {
+                news.events_s
+            } else {
+                0.0
+            };
+        match self.mode {
+            Mode::Counting(_) => self.planner.expect_load(windowed_s / elapsed_s.max(1e-6)),
+            Mode::Window { .. } => self.planner.note_window(windowed_s, elapsed_s),
+            Mode::Waiting { .. } | Mode::Parked(_) => {}
+        }
+        let plan = self.plan_window(now);
+        let credit_s = self.budget.credit_s();
+        let is_counting = matches!(self.mode, Mode::Counting(_));
+        let events_part = self.budget.recent_share(Instrument::Events) / self.budget.share();
+        let next = self.mode.after_step(&Situation {
+            now,
+            policy: self.policy,
+            must_stop: news.probe_stopped
+                || if is_counting {
+                    credit_s < 0.0
+                } else {
+                    credit_s < -self.budget.reserve_s()
+                },
+            credit_is_low: credit_s < LOW_CREDIT * self.budget.reserve_s(),
+            events_are_dear: events_part > SHED_WHEN_SHORT_ABOVE,
+            interval_is_ending: news.interval_is_ending,
+            may_attach: news.may_attach,
+            window: plan.window,
+            gap: plan.gap,
+        });
+        if !matches!(self.mode, Mode::Window { .. }) {
+            self.plan = plan;
+        }
+        self.mode = if news.switch_hook_gave_up {
+            next.with_events(Events::Shed)
+        } else {
+            next
+        };
     }
 
-    fn wait(&mut self, now: Duration) -> State {
-        let aim = self.budget * WINDOW_AIM;
-        let allowance = (aim - self.standing_share).max(0.25 * aim);
-        let period_s = SHORTEST_PERIOD_S
-            .max(self.cycle_cost_s / (ATTACH_SHARE * allowance))
-            .min(60.0);
-        let in_debt = (1.0 + 0.5 * self.credit_s / self.most_credit_s()).clamp(0.3, 1.2);
-        let spend_s = (period_s * allowance - self.cycle_cost_s).max(0.0) * in_debt;
-        let load = (self.recent_spent_s / self.recent_watched_s.max(1e-6)).max(1e-6);
-        self.window_s = (spend_s / load).clamp(SHORTEST_WINDOW_S, 0.9 * period_s);
-        // Random gaps keep windows from falling in step with a periodic workload.
-        let gap_s = (period_s - self.window_s) * (0.2 + 1.6 * self.random.f64());
-        State::Waiting {
-            until: now + Duration::from_secs_f64(gap_s),
-        }
+    /// What the instruments that never come off take.
+    fn standing_share(&self) -> f64 {
+        let standing = [
+            Instrument::Lifecycle,
+            Instrument::ClockSamples,
+            Instrument::HardwareCounters,
+        ];
+        standing
+            .into_iter()
+            .map(|instrument| self.budget.recent_share(instrument))
+            .sum()
     }
 
-    /// Brings the next window forward, unless that would deepen a debt.
-    pub fn hurry(&mut self) {
-        let may_borrow = self.credit_s > -self.most_credit_s();
-        if let (State::Waiting { until }, true) = (&mut self.state, may_borrow) {
-            *until = (*until).min(self.last_step + Duration::from_secs_f64(SHORTEST_PERIOD_S));
+    fn plan_window(&mut self, now: Duration) -> Plan {
+        let share = self.budget.share();
+        let mut allowance = AIM * share - self.standing_share();
+        if self.mode.events() == Events::Counted {
+            allowance -= self
+                .budget
+                .recent_share(Instrument::Events)
+                .min(SHED_WHEN_SHORT_ABOVE * share);
         }
+        let thrift = (1.0 + self.budget.credit_s() / self.budget.reserve_s()).clamp(0.25, 1.0);
+        // A command that has only just begun may be about to end.
+        let most_spend_s = 0.5 * self.opening_credit_s + share * (now - self.started).as_secs_f64();
+        self.planner.plan(
+            allowance.max(LEAST_FOR_WINDOWS * share),
+            thrift,
+            most_spend_s,
+        )
     }
 
-    /// Called between intervals, with the share of a CPU that the probe would have taken over the
-    /// last one: counting without a break, and with what it needs inside windows.
-    pub fn reconsider(&mut self, unbroken_share: f64, windowed_share: f64) {
-        // The interval's mean is a better guide to a bursty load than the last few windows are.
-        self.recent_watched_s = self
-            .recent_watched_s
-            .clamp(SHORTEST_WINDOW_S, SHORTEST_PERIOD_S);
-        self.recent_spent_s = self.recent_watched_s * windowed_share.min(0.8);
-        let in_windows = matches!(self.state, State::Waiting { .. } | State::Window { .. });
-        if in_windows
-            && self.credit_s > -self.most_credit_s()
-            && unbroken_share + self.standing_share < RESUME_BELOW * self.budget
-        {
-            self.credit_s = self.credit_s.max(0.25 * self.most_credit_s());
-            self.state = State::Unbroken;
+    pub fn end_interval(&mut self, forecast: Forecast) {
+        if self.policy == Policy::NeverDetach {
+            return;
         }
+        let share = self.budget.share();
+        let events = match forecast.events / share {
+            part if part > SHED_ABOVE => Some(Events::Shed),
+            part if part < RESTORE_BELOW => Some(Events::Counted),
+            _ => None,
+        };
+        let are_counted = events.unwrap_or(self.mode.events()) == Events::Counted;
+        let unbroken = forecast.calls
+            + self.standing_share()
+            + if are_counted { forecast.events } else { 0.0 };
+        let calls_would_fit = unbroken < RESUME_BELOW * share && self.budget.credit_s() > 0.0;
+        self.mode = self.mode.after_interval(Outlook {
+            calls_would_fit,
+            events,
+        });
+        // The interval's mean is a better guide to a bursty load than the last few windows are. A
+        // load with no time to spare slows down in a window, and so makes fewer calls there.
+        let windowed = forecast.calls + if are_counted { 0.0 } else { forecast.events };
+        self.planner.expect_load(windowed / (1.0 + windowed));
     }
 }
 
@@ -220,64 +275,93 @@ impl Governor {
 mod tests {
     use super::*;
 
+    const TICK: Duration = Duration::from_micros(100);
+    const SECONDS: u32 = 60;
+
+    #[derive(Default)]
     struct Outcome {
-        spent_share: f64,
-        duty: f64,
-        attaches_per_s: f64,
+        spent_by_second: Vec<f64>,
+        watched_s: f64,
+        attaches: f64,
+    }
+
+    impl Outcome {
+        fn spent_share(&self) -> f64 {
+            self.spent_by_second.iter().sum::<f64>() / f64::from(SECONDS)
+        }
+
+        fn duty(&self) -> f64 {
+            self.watched_s / f64::from(SECONDS)
+        }
+    }
+
+    fn is_attached(mode: Mode) -> bool {
+        matches!(mode, Mode::Counting(_) | Mode::Window { .. })
     }
 
     /// Runs a minute in which, at second `t`, an attached probe takes `load(t)` of a CPU.
-    fn simulate(policy: Policy, attach_s: f64, load: impl Fn(f64) -> f64) -> Outcome {
-        let mut governor = Governor::new(0.01, policy, Duration::ZERO, fastrand::Rng::with_seed(1));
-        governor.start_with(attach_s / 2.0);
-        let (mut now, mut spent_s, mut watched_s, mut attaches) = (Duration::ZERO, 0.0, 0.0, 0.0);
-        while now.as_secs() < 60 {
-            let (was_attached, next) = (governor.wants_attached(), governor.next_step());
-            let (from_s, span_s) = (
-                now.as_secs_f64(),
-                if was_attached {
-                    (next - now).as_secs_f64()
-                } else {
-                    0.0
-                },
-            );
-            let windowed_s = (0..50)
-                .map(|i| load(from_s + span_s * f64::from(i) / 50.0))
-                .sum::<f64>()
-                * span_s
-                / 50.0;
-            governor.step(
-                next,
-                Spending {
-                    windowed_s,
-                    standing_s: 0.0,
-                },
-            );
-            if next.as_secs() > now.as_secs() {
-                let mean_load = (0..100)
-                    .map(|i| load(from_s - f64::from(i) / 100.0))
-                    .sum::<f64>()
-                    / 100.0;
-                governor.reconsider(mean_load, mean_load);
+    fn simulate(policy: Policy, cycle_cost_s: f64, load: fn(f64) -> f64) -> Outcome {
+        let mut governor = Governor::new(Start {
+            mode: Mode::Counting(Events::Counted),
+            policy,
+            share: 0.01,
+            head_start: Duration::from_millis(200),
+            cycle_cost_s,
+            cpus: &[0],
+            now: Duration::ZERO,
+            seed: 1,
+        });
+        let mut outcome = Outcome::default();
+        let mut calls_s = 0.0;
+        let mut wanted_s = 0.0;
+        for tick in 1..=SECONDS * 10_000 {
+            let now = tick * TICK;
+            let was_attached = is_attached(governor.mode());
+            let cost_s = load(now.as_secs_f64()) * TICK.as_secs_f64();
+            wanted_s += cost_s;
+            if was_attached {
+                calls_s += cost_s;
+                outcome.watched_s += TICK.as_secs_f64();
             }
-            if governor.wants_attached() != was_attached {
-                governor.charge_switch_over(attach_s / 2.0);
-                spent_s += attach_s / 2.0;
-                attaches += 0.5;
+            let probe_stopped = governor
+                .allowance()
+                .is_some_and(|allowance| calls_s > allowance.spend_s);
+            let interval_is_ending = tick % 10_000 == 0;
+            if probe_stopped || interval_is_ending || now >= governor.next_step() {
+                governor.budget.charge(Instrument::Calls, 0, calls_s);
+                governor.step(
+                    now,
+                    News {
+                        probe_stopped,
+                        interval_is_ending,
+                        may_attach: true,
+                        calls_s,
+                        ..News::default()
+                    },
+                );
+                calls_s = 0.0;
             }
-            (now, spent_s, watched_s) = (next, spent_s + windowed_s, watched_s + span_s);
+            if interval_is_ending {
+                outcome
+                    .spent_by_second
+                    .push(governor.budget.take_spending().as_secs_f64());
+                governor.end_interval(Forecast {
+                    calls: std::mem::take(&mut wanted_s),
+                    events: 0.0,
+                });
+            }
+            if is_attached(governor.mode()) != was_attached {
+                governor.charge_attaching(cycle_cost_s / 2.0);
+                outcome.attaches += 0.5;
+            }
         }
-        Outcome {
-            spent_share: spent_s / 60.0,
-            duty: watched_s / now.as_secs_f64(),
-            attaches_per_s: attaches / 60.0,
-        }
+        outcome
     }
 
     #[test]
     fn a_load_that_fits_is_counted_without_a_break() {
         let outcome = simulate(Policy::Windows, 0.0005, |_| 0.0095);
-        assert!(outcome.duty > 0.9999 && outcome.attaches_per_s == 0.0);
+        assert!(outcome.duty() > 0.9999 && outcome.attaches == 0.0);
     }
 
     #[test]
@@ -288,22 +372,27 @@ mod tests {
             |t| if t.fract() < 0.07 { 0.4 } else { 0.0 },
             |t| if t % 20.0 < 10.0 { 0.001 } else { 0.4 },
         ];
-        for (load, attach_s) in loads
-            .into_iter()
-            .flat_map(|load| [(load, 0.0005), (load, 0.0043)])
-        {
-            let outcome = simulate(Policy::Windows, attach_s, load);
-            assert!(
-                (0.003..0.01).contains(&outcome.spent_share),
-                "spent {}",
-                outcome.spent_share
-            );
-            assert!(
-                outcome.attaches_per_s < 4.5,
-                "{} attaches a second",
-                outcome.attaches_per_s
-            );
+        for load in loads {
+            for cycle_cost_s in [0.0005, 0.0043] {
+                let outcome = simulate(Policy::Windows, cycle_cost_s, load);
+                assert!(
+                    (0.003..0.01).contains(&outcome.spent_share()),
+                    "spent {}",
+                    outcome.spent_share()
+                );
+                assert!(
+                    outcome.attaches < 4.5 * f64::from(SECONDS),
+                    "{} attaches",
+                    outcome.attaches
+                );
+            }
         }
+    }
+
+    #[test]
+    fn the_first_seconds_of_a_flat_out_load_keep_to_the_budget_too() {
+        let spent = simulate(Policy::Windows, 0.0005, |_| 0.4).spent_by_second;
+        assert!(spent[0] + spent[1] < 0.02, "{spent:?}");
     }
 
     #[test]
@@ -314,14 +403,14 @@ mod tests {
             } else {
                 0.002
             })
-            .duty
+            .duty()
                 > 0.86
         );
     }
 
     #[test]
     fn the_other_policies_never_cycle() {
-        assert!(simulate(Policy::NeverDetach, 0.0005, |_| 0.4).duty > 0.9999);
-        assert!(simulate(Policy::DetachOnce, 0.0005, |_| 0.4).attaches_per_s * 60.0 <= 0.5);
+        assert!(simulate(Policy::NeverDetach, 0.0005, |_| 0.4).duty() > 0.9999);
+        assert_eq!(simulate(Policy::DetachOnce, 0.0005, |_| 0.4).attaches, 0.5);
     }
 }

@@ -1,286 +1,330 @@
-//! Runs a tap within its budget.
+//! Puts a probe into the mode that the governor has chosen, and keeps track of when it counted.
 
-use std::os::fd::RawFd;
+use std::ops::Range;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
-use super::governor::{Governor, Policy, Spending};
-use super::ledger::Ledger;
-use super::probe_cost::ProbeCost;
-use super::tap::{Activity, SwitchHook, Tap};
+use super::budget::{Budget, Instrument};
+use super::call_cost::{CallCost, time_null_syscall};
+use super::governor::{Governor, News};
+use super::mode::{Events, Mode};
+use crate::model::observation::{ObservedProbe, Watching};
 use crate::model::reason::Reason;
-use crate::model::sample::{CpuSample, ProbeSample, Sample, Source};
-use crate::model::value::Quality;
+use crate::model::sample::Source;
+use crate::model::syscall::sum_calls;
+use crate::sources::bpf::BpfProbe;
+use crate::sources::perf::tracepoint::PerfProbe;
+use crate::sources::probe::{Hooks, Limits, Probe, SwitchHook};
+use crate::sources::procfs::pid_files::PidView;
+use crate::sources::traces::Traces;
+use crate::sources::turn::{self, Turn};
 use crate::sys::process::{monotonic_time, thread_cpu_time};
 
-/// The switch hook costs about this many syscall probes, measured on a pipe ping-pong.
-const SWITCH_HOOK_COST: f64 = 3.0;
-/// When credit is short, a switch hook that takes over the first part of the budget is shed. It
-/// comes back when it would take under the second.
-const SHED_HOOK_ABOVE: f64 = 0.3;
-const RESTORE_HOOK_BELOW: f64 = 0.2;
+/// How late kptitop may be in closing a window before the probe closes it itself.
+const DEADLINE_SLACK: Duration = Duration::from_millis(1);
+/// A window that outlasts this is under a light load, and loses little if its detach is held up.
+const KEEP_TURN_FOR: Duration = Duration::from_millis(40);
 
-/// The next window comes early once processes that none has caught take this share of the CPU time.
-const HURRY_ABOVE_UNSEEN: f64 = 0.1;
-/// The probe is timed only when it attaches, so one that stays on keeps the cost that it began
-/// with. A few trials at the start keep one spoilt timing, or a cold first attach, from setting it.
-const TRIAL_ATTACHES: usize = 3;
-
-/// What the probe saw in one interval.
-pub struct Watch {
-    pub ledger: Ledger,
-    pub sample: ProbeSample,
-    pub unbroken: bool,
-    /// All that it saw was in a single window.
-    pub one_window: bool,
-    pub call_cost_ns: f64,
-    pub null_syscall_ns: f64,
-    /// What a switch costs inside a window and not outside one, in syscall probes.
-    pub switch_cost: f64,
+pub fn open(source: Source, view: PidView) -> Result<Box<dyn Probe>, Reason> {
+    match source {
+        Source::Bpf => Ok(Box::new(BpfProbe::open(view.namespace)?)),
+        Source::Perf if !view.proc_is_ours => Err(Reason::ForeignProc),
+        Source::Perf => Ok(Box::new(PerfProbe::open()?)),
+        Source::Proc => Err(Reason::ProcSourceChosen),
+    }
 }
 
-pub struct Probe {
-    tap: Box<dyn Tap>,
-    source: Source,
-    budget: f64,
-    governor: Governor,
-    cost: ProbeCost,
-    ledger: Ledger,
-    /// Since when it has been attached, or since the interval began if that is later.
-    attached: Option<Duration>,
-    watched: Duration,
-    /// Attaches in this interval.
-    windows: u32,
-    unbroken: bool,
-    began_unbroken: bool,
-    /// A shed hook is on only inside windows, where it tells who was watched for how long.
-    hook_shed: bool,
-    activity: Vec<Activity>,
-    spent_by_cpu_s: Vec<f64>,
-    spent_attaching_s: f64,
+/// A time in which the probe counted. One that goes on ends at `Duration::MAX`.
+struct Span {
+    watching: Watching,
+    time: Range<Duration>,
 }
 
-impl Probe {
-    pub fn start(
-        tap: Box<dyn Tap>,
-        source: Source,
-        budget: f64,
-        policy: Policy,
-    ) -> Result<Self, Reason> {
-        let mut probe = Self {
-            tap,
-            source,
-            budget,
-            governor: Governor::new(budget, policy, monotonic_time(), fastrand::Rng::new()),
-            cost: ProbeCost::default(),
-            ledger: Ledger::default(),
-            attached: None,
-            watched: Duration::ZERO,
-            windows: 0,
-            unbroken: true,
-            began_unbroken: true,
-            hook_shed: false,
-            activity: Vec::new(),
-            spent_by_cpu_s: Vec::new(),
-            spent_attaching_s: 0.0,
-        };
-        let mut attach_cost = Duration::MAX;
-        for trial in 0..if policy == Policy::DetachOnce {
-            1
-        } else {
-            TRIAL_ATTACHES
-        } {
-            if trial > 0 {
-                probe.tap.detach(&mut probe.ledger);
-            }
-            let start = thread_cpu_time();
-            probe.attach()?;
-            attach_cost = attach_cost.min(thread_cpu_time().saturating_sub(start));
+pub struct ProbeDriver {
+    probe: Box<dyn Probe>,
+    own_pid: u32,
+    hooks: Hooks,
+    pub cost: CallCost,
+    /// Whether to look for calls that seccomp refuses, from the next change of mode.
+    pub finds_refusals: bool,
+    turn: Option<(Turn, Duration)>,
+    /// This interval's, in order.
+    spans: Vec<Span>,
+    switch_hook_lapsed: bool,
+}
+
+fn watching_in(mode: Mode) -> Option<Watching> {
+    match mode {
+        Mode::Counting(_) => Some(Watching::Unbroken),
+        Mode::Window { .. } => Some(Watching::Window),
+        Mode::Waiting { .. } | Mode::Parked(_) => None,
+    }
+}
+
+impl ProbeDriver {
+    pub fn new(probe: Box<dyn Probe>, own_pid: u32) -> Self {
+        Self {
+            probe,
+            own_pid,
+            hooks: Hooks::default(),
+            cost: CallCost::default(),
+            finds_refusals: false,
+            turn: None,
+            spans: Vec::new(),
+            switch_hook_lapsed: false,
         }
-        probe.governor.start_with(attach_cost.as_secs_f64());
-        Ok(probe)
     }
 
+    /// Attaches for the first time, and returns what a cycle of attaching and detaching costs.
+    pub fn start(&mut self) -> Result<Duration, Reason> {
+        let _turn = Turn::wait_for();
+        let hooks = self.hooks_for(Mode::Counting(Events::Counted));
+        let alone_ns = time_null_syscall();
+        let before = thread_cpu_time();
+        self.probe.set_hooks(hooks)?;
+        let attach_cost = thread_cpu_time().saturating_sub(before);
+        self.hooks = hooks;
+        self.begin_span(Watching::Unbroken, Limits::NONE);
+        self.cost.add(alone_ns, time_null_syscall());
+        // The first interval starts with nothing seen and nothing spent.
+        self.take_traces();
+        self.probe.progress();
+        Ok(if self.has_hooks() {
+            attach_cost
+        } else {
+            2 * attach_cost
+        })
+    }
+
+    pub fn source(&self) -> Source {
+        self.probe.source()
+    }
+
+    /// Whether it hooks the scheduler, and so knows each process's CPU time, switches and faults.
     pub fn has_hooks(&self) -> bool {
-        self.tap.has_hooks()
+        self.source() == Source::Bpf
     }
 
-    pub fn is_parked(&self) -> bool {
-        self.governor.is_parked()
+    pub fn alarm(&self) -> Option<BorrowedFd<'_>> {
+        self.probe.alarm()
     }
 
-    pub fn hook_is_shed(&self) -> bool {
-        self.hook_shed
-    }
-
-    pub fn next_step(&self) -> Duration {
-        self.governor.next_step()
-    }
-
-    /// Settles what the hooks have counted so far. Returns the pids that have run in this interval.
-    pub fn trust_hooks(&mut self, trusted: bool) -> Vec<u32> {
-        self.tap.drain(&mut self.ledger);
-        self.tap.trust_hooks(trusted);
-        self.ledger
-            .tallies
-            .iter()
-            .filter(|tally| !tally.exited)
-            .map(|tally| tally.local_pid.unwrap_or(tally.pid))
-            .collect()
+    pub fn trust_hooks(&mut self, trusted: bool) -> Option<Vec<u32>> {
+        self.probe.trust_hooks(trusted)
     }
 
     pub fn follow_cpus(&mut self, online: &[u32], fault_counters: &[(u32, RawFd)]) {
-        self.tap
-            .follow_cpus(online, fault_counters, &mut self.ledger);
-        self.activity = self.tap.activity(&mut self.ledger);
+        self.probe.follow_cpus(online, fault_counters);
     }
 
-    /// Pays for what has happened since the last step, and attaches or detaches as the budget says.
-    pub fn step(&mut self) {
-        let activity = self.tap.activity(&mut self.ledger);
-        self.spent_by_cpu_s.resize(activity.len(), 0.0);
-        let hook_is_windowed =
-            self.hook_shed && self.attached.is_some() && !self.governor.is_unbroken();
-        let mut dearest = Spending::default();
-        for ((now, then), spent_s) in activity
+    pub fn trigger_clock_samples(&mut self, rings: &[(u32, RawFd)], least_gap: Duration) {
+        self.probe.trigger_clock_samples(rings, least_gap);
+    }
+
+    /// Charges what the probe has done since the last call.
+    pub fn pay(&mut self, budget: &mut Budget) -> News {
+        let progress = self.probe.progress();
+        let call_s = self.cost.added_ns / 1e9;
+        let mut news = News {
+            switch_hook_gave_up: progress.switch_hook_gave_up,
+            ..News::default()
+        };
+        for work in progress.work {
+            budget.charge(Instrument::Calls, work.cpu, work.calls * call_s);
+            budget.charge(Instrument::Events, work.cpu, work.events * call_s);
+            budget.charge(Instrument::Lifecycle, work.cpu, work.lifecycle * call_s);
+            budget.charge(
+                Instrument::ClockSamples,
+                work.cpu,
+                work.sampling.as_secs_f64(),
+            );
+            news.calls_s = news.calls_s.max(work.calls * call_s);
+            news.events_s = news.events_s.max(work.events * call_s);
+        }
+        if let (Some(time), Some(span)) = (progress.stopped_at, self.open_span()) {
+            span.time.end = time.max(span.time.start);
+            news.probe_stopped = true;
+        }
+        self.switch_hook_lapsed |= progress.switch_hook_gave_up;
+        news
+    }
+
+    /// Tries for the turn to attach, for a window that is `overdue` by so much.
+    pub fn take_turn(&mut self, overdue: Duration) -> bool {
+        let turn =
+            Turn::try_take().or_else(|| (overdue > turn::LONGEST_WAIT).then(Turn::out_of_order));
+        self.turn = turn.map(|turn| (turn, Duration::MAX));
+        self.turn.is_some()
+    }
+
+    fn hooks_for(&self, mode: Mode) -> Hooks {
+        let calls = watching_in(mode).is_some();
+        let switches = match (mode.events(), mode) {
+            _ if !self.has_hooks() => SwitchHook::Off,
+            (Events::Counted, _) => SwitchHook::Always,
+            (Events::Shed, Mode::Window { .. }) => SwitchHook::InWindow,
+            (Events::Shed, _) => SwitchHook::Off,
+        };
+        Hooks {
+            calls,
+            returns: calls && self.finds_refusals,
+            switches,
+        }
+    }
+
+    pub fn obey(&mut self, governor: &mut Governor) {
+        let watching = watching_in(governor.mode());
+        let hooks = self.hooks_for(governor.mode());
+        let is_new_span = watching != self.open_span().map(|span| span.watching);
+        if is_new_span && watching.is_none() {
+            self.end_span();
+            self.probe.watch(None, self.limits(governor));
+        }
+        // With the hook on returns, a call costs more than the unit that is being timed.
+        let alone_ns = (hooks.calls && !self.hooks.calls && !hooks.returns).then(time_null_syscall);
+        if hooks != self.hooks && !self.change_hooks(hooks, governor) {
+            return;
+        }
+        match watching.filter(|_| is_new_span) {
+            Some(watching) => {
+                let now = monotonic_time();
+                governor.window_opens(now);
+                self.begin_span(watching, self.limits(governor));
+                if let Some(alone_ns) = alone_ns {
+                    self.cost.add(alone_ns, time_null_syscall());
+                }
+                self.turn = self
+                    .turn
+                    .take()
+                    .map(|(turn, _)| (turn, now + KEEP_TURN_FOR));
+            }
+            None => self.probe.extend(self.limits(governor)),
+        }
+        self.turn
+            .take_if(|(_, until)| watching != Some(Watching::Window) || monotonic_time() > *until);
+    }
+
+    /// Returns false if that failed. A window that does not open is just a window missed.
+    fn change_hooks(&mut self, hooks: Hooks, governor: &mut Governor) -> bool {
+        let attaches = (hooks.calls && !self.hooks.calls)
+            || (hooks.returns && !self.hooks.returns)
+            || (hooks.switches != SwitchHook::Off && self.hooks.switches == SwitchHook::Off);
+        // Waiting for the turn with the syscall probe on would cost more than it could save.
+        let _borrowed_turn =
+            (attaches && self.turn.is_none() && !self.hooks.calls).then(Turn::wait_for);
+        let before = thread_cpu_time();
+        let changed = self.probe.set_hooks(hooks);
+        governor.charge_attaching(thread_cpu_time().saturating_sub(before).as_secs_f64());
+        self.hooks = hooks;
+        if let Err(reason) = &changed {
+            log::warn!("can't attach the probe: {reason:?}");
+            // The next step then tries again, or takes off whatever did attach.
+            self.hooks.calls = !hooks.calls;
+            self.hooks.returns = true;
+            self.turn = None;
+        }
+        changed.is_ok()
+    }
+
+    fn limits(&self, governor: &Governor) -> Limits {
+        let Some(allowance) = governor.allowance() else {
+            return Limits::NONE;
+        };
+        let calls_per_s = 1e9 / self.cost.added_ns;
+        Limits {
+            deadline: match governor.mode() {
+                Mode::Window { until, .. } => Some(until + DEADLINE_SLACK),
+                _ => None,
+            },
+            work: allowance.spend_s * calls_per_s,
+            hook_work: allowance.last_resort_s * calls_per_s,
+        }
+    }
+
+    fn open_span(&mut self) -> Option<&mut Span> {
+        self.spans
+            .last_mut()
+            .filter(|span| span.time.end == Duration::MAX)
+    }
+
+    fn end_span(&mut self) {
+        if let Some(span) = self.open_span() {
+            span.time.end = monotonic_time();
+        }
+    }
+
+    fn begin_span(&mut self, watching: Watching, limits: Limits) {
+        self.end_span();
+        self.probe.watch(Some(watching), limits);
+        self.spans.push(Span {
+            watching,
+            time: monotonic_time()..Duration::MAX,
+        });
+    }
+
+    pub fn watching_at(&self, time: Duration) -> Option<Watching> {
+        let span = self
+            .spans
             .iter()
-            .zip(&self.activity)
-            .zip(&mut self.spent_by_cpu_s)
+            .rev()
+            .find(|span| span.time.start <= time)?;
+        (time < span.time.end).then_some(span.watching)
+    }
+
+    /// With each one's work put in terms of the cost that was timed.
+    fn take_traces(&mut self) -> Traces {
+        let mut traces = self.probe.take_traces();
+        if let Some(own) = traces
+            .all
+            .iter()
+            .find(|trace| trace.local_pid.unwrap_or(trace.pid) == self.own_pid)
         {
-            let calls_s = now.calls.saturating_sub(then.calls) as f64 * self.cost.call_ns / 1e9;
-            let hooks_s =
-                now.hook_work.saturating_sub(then.hook_work) as f64 * self.cost.call_ns / 1e9;
-            *spent_s += calls_s + hooks_s;
-            if calls_s + hooks_s > dearest.windowed_s + dearest.standing_s {
-                dearest = match hook_is_windowed {
-                    true => Spending {
-                        windowed_s: calls_s + hooks_s,
-                        standing_s: 0.0,
-                    },
-                    false => Spending {
-                        windowed_s: calls_s,
-                        standing_s: hooks_s,
-                    },
-                };
+            self.cost.add_own_pace(own.pace);
+        }
+        for trace in &mut traces.all {
+            trace.traced.window_work *= self.cost.slowness(trace.pace);
+        }
+        traces
+    }
+
+    /// Ends the interval that covers this time.
+    pub fn take_interval(
+        &mut self,
+        interval: Range<Duration>,
+        mode: Mode,
+    ) -> (ObservedProbe, Traces) {
+        let traces = self.take_traces();
+        let mut observed = ObservedProbe {
+            source: self.source(),
+            is_parked: matches!(mode, Mode::Parked(_)),
+            switch_hook_lapsed: std::mem::take(&mut self.switch_hook_lapsed),
+            dropped: traces.dropped,
+            dropped_window_share: dropped_window_share(&traces),
+            call_cost_ns: self.cost.added_ns,
+            null_syscall_ns: self.cost.null_syscall_ns,
+            calls_per_sample: self.probe.calls_per_sample(),
+            ..ObservedProbe::default()
+        };
+        for Span { watching, time } in &self.spans {
+            let inside = time
+                .end
+                .min(interval.end)
+                .saturating_sub(time.start.max(interval.start));
+            if *watching == Watching::Window {
+                observed.window_ns += inside.as_nanos() as u64;
+                observed.windows += 1;
+            } else {
+                observed.unbroken_ns += inside.as_nanos() as u64;
+                observed.is_whole |= time.start <= interval.start && time.end == Duration::MAX;
             }
         }
-        self.activity = activity;
-        self.governor.step(monotonic_time(), dearest);
-        self.hook_shed |= self.has_hooks()
-            && self.governor.is_short()
-            && self.governor.standing_part_of_budget() > SHED_HOOK_ABOVE;
-        self.obey_governor();
+        self.spans.retain(|span| span.time.end == Duration::MAX);
+        (observed, traces)
     }
+}
 
-    fn obey_governor(&mut self) {
-        let (wants_attached, start) = (self.governor.wants_attached(), thread_cpu_time());
-        let wants_hook = match self.hook_shed {
-            false => SwitchHook::Always,
-            true if wants_attached && !self.governor.is_unbroken() => SwitchHook::InWindow,
-            true => SwitchHook::Off,
-        };
-        if let Some(since) = self.attached.take_if(|_| !wants_attached) {
-            self.watched += monotonic_time().saturating_sub(since);
-            self.unbroken = false;
-            self.tap.detach(&mut self.ledger);
-            self.tap.hook_switches(wants_hook);
-            return self.charge_since(start);
-        }
-        self.tap.hook_switches(wants_hook);
-        if wants_attached && self.attached.is_none() {
-            // A window that fails to open is a window missed; the figures are scaled from the others.
-            let _ = self.attach();
-            self.charge_since(start);
-        }
-    }
-
-    fn attach(&mut self) -> Result<(), Reason> {
-        let alone_ns = self.cost.begin();
-        self.tap.attach()?;
-        let now = monotonic_time();
-        self.attached = Some(now);
-        self.windows += 1;
-        self.governor.attached_at(now);
-        alone_ns
-            .into_iter()
-            .for_each(|alone_ns| self.cost.finish(alone_ns));
-        Ok(())
-    }
-
-    fn charge_since(&mut self, start: Duration) {
-        let cost_s = thread_cpu_time().saturating_sub(start).as_secs_f64();
-        self.spent_attaching_s += cost_s;
-        self.governor.charge_switch_over(cost_s);
-    }
-
-    /// Ends the interval. `so_far` has what kptitop's other probes cost in it.
-    pub fn take_watch(&mut self, so_far: &ProbeSample, elapsed_ns: u64) -> Watch {
-        self.step();
-        self.tap.drain(&mut self.ledger);
-        let now = monotonic_time();
-        if let Some(since) = &mut self.attached {
-            self.watched += now.saturating_sub(std::mem::replace(since, now));
-        }
-        self.governor
-            .charge_standing(so_far.overhead_ns as f64 / 1e9);
-        let spent_s = self.spent_by_cpu_s.drain(..).fold(0.0, f64::max)
-            + std::mem::take(&mut self.spent_attaching_s);
-        let (ledger, watched) = (
-            std::mem::take(&mut self.ledger),
-            std::mem::take(&mut self.watched),
-        );
-        Watch {
-            sample: ProbeSample {
-                source: self.source,
-                watched_ns: if self.unbroken {
-                    elapsed_ns
-                } else {
-                    watched.as_nanos() as u64
-                },
-                overhead_ns: so_far.overhead_ns + (spent_s * 1e9) as u64,
-                dropped: ledger.dropped,
-                quality: if self.unbroken {
-                    Quality::Exact
-                } else {
-                    Quality::Sampled
-                },
-                event_quality: so_far.event_quality,
-                call_cost_ns: Some(self.cost.call_ns as u32),
-                null_syscall_ns: Some(self.cost.null_syscall_ns as u32),
-            },
-            ledger,
-            unbroken: self.unbroken,
-            one_window: std::mem::take(&mut self.windows) <= 1
-                && !self.unbroken
-                && !self.began_unbroken,
-            call_cost_ns: self.cost.call_ns,
-            null_syscall_ns: self.cost.null_syscall_ns,
-            switch_cost: if self.hook_shed && !self.unbroken {
-                SWITCH_HOOK_COST
-            } else {
-                0.0
-            },
-        }
-    }
-
-    /// Plans the next interval on the finished one's rates.
-    pub fn reconsider(&mut self, sample: &Sample) {
-        let (cpus, elapsed_ns) = (&sample.cpus, sample.elapsed_ns);
-        if sample.unseen_share() > HURRY_ABOVE_UNSEEN {
-            self.governor.hurry();
-        }
-        let dearest_share = |probes: fn(&CpuSample) -> f64| {
-            cpus.iter().map(probes).fold(0.0, f64::max) * self.cost.call_ns
-                / elapsed_ns.max(1) as f64
-        };
-        let calls_share = dearest_share(|cpu| cpu.syscalls.unwrap_or(0) as f64);
-        let hook_share = dearest_share(|cpu| SWITCH_HOOK_COST * cpu.switches.unwrap_or(0) as f64);
-        self.hook_shed &= hook_share >= RESTORE_HOOK_BELOW * self.budget;
-        self.governor.reconsider(
-            calls_share,
-            calls_share + if self.hook_shed { hook_share } else { 0.0 },
-        );
-        self.obey_governor();
-        (self.unbroken, self.began_unbroken) =
-            (self.attached.is_some(), self.governor.is_unbroken());
-    }
+fn dropped_window_share(traces: &Traces) -> f64 {
+    let shares = traces.all.iter().flat_map(|trace| &trace.traced.by_cpu);
+    let all_calls: u64 = shares.map(|share| sum_calls(&share.window_calls)).sum();
+    traces.dropped_window_calls as f64 / all_calls.max(1) as f64
 }

@@ -1,88 +1,157 @@
 //! Which sources work on this host, and why the others don't.
 
-use super::collector::{hidden_processes, open_tap, read_interrupts};
-use super::perf_group::Linux;
-use super::pmu::Pmu;
-use super::software::SoftwareEvents;
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::host_counts::{read_interrupts, read_times};
+use super::probe;
 use crate::host::Root;
+use crate::model::counters::Group;
 use crate::model::host::Host;
-use crate::model::reason::{Reason, SystemFile};
-use crate::model::sample::{Gap, Source};
+use crate::model::reason::Reason;
+use crate::model::sample::{CpuSample, Gap, Source, total_of};
 use crate::model::status::SourceStatus;
 use crate::sources::denial;
-use crate::sources::procfs::cpu_time::CpuTimes;
-use crate::sources::procfs::pid_files::PidView;
+use crate::sources::perf::group::Linux;
+use crate::sources::perf::pmu::Pmu;
+use crate::sources::perf::software::SoftwareEvents;
+use crate::sources::probe::Hooks;
+use crate::sources::procfs::pid_files::{self, PidView};
+use crate::sources::turn::Turn;
+use crate::sys::memory::Region;
 
-/// Tries each source alone. The taps are attached for an instant.
-pub fn survey(host: &Host) -> Vec<SourceStatus> {
+/// Touching this much fresh memory, and then sleeping, moves any live TLB or cache counter.
+const EXERCISE_BYTES: usize = 8 << 20;
+const EXERCISE_SLEEP: Duration = Duration::from_millis(2);
+const EXERCISE_ROUNDS: usize = 5;
+
+/// Tries each source alone. The probes are attached for an instant.
+pub fn survey(host: &Host, use_pmu: bool) -> Vec<SourceStatus> {
     denial::raise_limits();
-    let online = CpuTimes::read().map(|times| times.online());
-    let cpus = online.as_deref().unwrap_or_default();
-    let tap_problem = |source| {
-        open_tap(source, PidView::detect(), cpus, &[])
-            .and_then(|mut tap| tap.attach())
-            .err()
-    };
-    let proc_problem = online
+    let times = read_times();
+    let cpus = times
         .as_ref()
-        .err()
-        .map(|error| Reason::unreadable(SystemFile::Stat, error));
-    let pmu_gaps = Pmu::open(Linux, &Root::live(), host, cpus).gaps;
-    let status = |name, gives, problem| SourceStatus {
-        name,
-        gives,
-        problem,
+        .map(|times| times.online())
+        .unwrap_or_default();
+    let hidden = pid_files::hides_processes().then_some(Reason::Hidepid);
+    let mut counters = if use_pmu {
+        counter_gaps(host, &cpus)
+    } else {
+        Pmu::switched_off(Linux).gaps
     };
-    vec![
-        status(
+    let sources = [
+        (
             "bpf",
             "syscalls by process, exactly",
-            tap_problem(Source::Bpf),
+            try_probe(Source::Bpf, &cpus).err(),
         ),
-        status(
+        (
             "perf",
             "syscalls by sampling, if BPF fails",
-            tap_problem(Source::Perf),
+            try_probe(Source::Perf, &cpus).err(),
         ),
-        status(
+        (
             "software_events",
             "switches and faults per CPU",
-            SoftwareEvents::open(cpus).err(),
+            SoftwareEvents::open(&cpus).err(),
         ),
-        status(
+        (
             "proc",
             "busy time, interrupts, processes",
-            proc_problem
-                .or_else(hidden_processes)
-                .or(read_interrupts().err()),
+            times.err().or(hidden).or(read_interrupts().err()),
         ),
-        status("pmu", "IPC", pmu_gaps.get(&Gap::Ipc).cloned()),
-        status(
+        ("pmu", "IPC", counters.remove(&Gap::Ipc)),
+        (
             "tlb_walks",
             "DTLB and ITLB walks",
-            pmu_gaps.get(&Gap::Walks).cloned(),
+            counters.remove(&Gap::Walks),
         ),
-        status(
+        (
             "tlb_walk_cycles",
             "DTLB% and ITLB%",
-            pmu_gaps.get(&Gap::WalkCycles).cloned(),
+            counters.remove(&Gap::WalkCycles),
         ),
-        status(
+        (
             "llc",
             "the last-level cache's hit ratio",
-            pmu_gaps.get(&Gap::Llc).cloned(),
+            counters.remove(&Gap::Llc),
         ),
-    ]
+    ];
+    sources
+        .map(|(name, gives, problem)| SourceStatus {
+            name,
+            gives,
+            problem,
+        })
+        .into()
 }
 
 /// Why not even cycles can be counted, if they can't.
 pub fn survey_counters(host: &Host) -> Option<Reason> {
-    Pmu::open(
-        Linux,
-        &Root::live(),
-        host,
-        &host.online_cpus[..host.online_cpus.len().min(1)],
-    )
-    .gaps
-    .remove(&Gap::Ipc)
+    counter_gaps(host, &host.online_cpus).remove(&Gap::Ipc)
+}
+
+fn try_probe(source: Source, cpus: &[u32]) -> Result<(), Reason> {
+    let _turn = Turn::wait_for();
+    let mut probe = probe::open(source, PidView::detect())?;
+    probe.follow_cpus(cpus, &[]);
+    probe.set_hooks(Hooks {
+        calls: true,
+        ..Hooks::default()
+    })
+}
+
+/// An event can open and never count, so each is watched over some work before it is said to work.
+fn counter_gaps(host: &Host, cpus: &[u32]) -> BTreeMap<Gap, Reason> {
+    let mut cpus = cpus.to_vec();
+    cpus.retain(|cpu| !host.quiet_cpus.contains(cpu));
+    let mut pmu = Pmu::open(Linux, &Root::live(), host, &cpus);
+    let mut rows: Vec<_> = cpus
+        .iter()
+        .map(|&cpu| CpuSample {
+            cpu,
+            ..CpuSample::default()
+        })
+        .collect();
+    let mut still: BTreeMap<Gap, Reason> = BTreeMap::new();
+    for _ in 0..EXERCISE_ROUNDS {
+        let start = Instant::now();
+        for _ in 0..pmu.shift_count() {
+            exercise();
+            pmu.rotate();
+        }
+        pmu.read_into(&mut rows, start.elapsed().as_nanos() as u64);
+        still = groups_that_stand_still(&rows);
+        if still.is_empty() {
+            break;
+        }
+    }
+    still.extend(pmu.gaps);
+    still
+}
+
+fn exercise() {
+    match Region::with_page_size(EXERCISE_BYTES, false) {
+        Ok(mut memory) => memory.touch(),
+        Err(error) => log::warn!("can't get memory to try the counters on: {error}"),
+    }
+    std::thread::sleep(EXERCISE_SLEEP);
+}
+
+fn groups_that_stand_still(cpus: &[CpuSample]) -> BTreeMap<Gap, Reason> {
+    let mut still = BTreeMap::new();
+    for group in Group::ALL {
+        let is_open = cpus
+            .iter()
+            .flat_map(|cpu| &cpu.counters)
+            .any(|reading| reading.group == group);
+        match total_of(group, cpus) {
+            Some((total, _)) if total.is_dead(0) => {
+                still.insert(Gap::of_group(group), Reason::DeadCounter)
+            }
+            None if is_open => still.insert(Gap::of_group(group), Reason::NeverScheduled),
+            _ => None,
+        };
+    }
+    still
 }

@@ -9,7 +9,7 @@ use super::profile_choice::choose_profile;
 use super::streams::print;
 use crate::analysis::advice::advise;
 use crate::analysis::report::Report;
-use crate::collect::{Collector, Settings, survey};
+use crate::collect::{Feed, Settings, survey};
 use crate::cost::CostModel;
 use crate::host::{self, Root};
 use crate::output::check::Findings;
@@ -20,6 +20,9 @@ use crate::record::profiles::Choice;
 const GLANCE: Duration = Duration::from_millis(500);
 
 pub fn run(args: &Check) -> Result<()> {
+    if let Some(path) = &args.log {
+        super::log_file::start(path)?;
+    }
     if let Some(folder) = &args.root {
         std::fs::read_dir(folder)
             .with_context(|| format!("can't read the folder {}", folder.display()))?;
@@ -30,18 +33,25 @@ pub fn run(args: &Check) -> Result<()> {
         None if !root.is_live() => Choice::none("a captured host"),
         wanted => choose_profile(wanted, &host)?,
     };
+    let settings = Settings {
+        interval: GLANCE,
+        use_pmu: !args.no_pmu,
+        ..Settings::default()
+    };
     let sources = if root.is_live() {
-        survey(&host)
+        survey(&host, settings.use_pmu)
     } else {
         Vec::new()
     };
-    let collector = root
-        .is_live()
-        .then(|| Collector::open(&host, &Settings::default()).ok())
-        .flatten();
     let model = CostModel::new(&host, profile.profile.as_ref());
-    let report =
-        collector.map(|mut collector| Report::new(&host, &model, &collector.sample_after(GLANCE)));
+    let glance = root.is_live().then(|| {
+        Feed::start(&host, &settings)
+            .and_then(|mut feed| feed.next_blocking())
+            .ok()
+    });
+    let report = glance
+        .flatten()
+        .map(|sample| Report::new(&host, &model, &sample));
     let advice = advise(&host, report.as_ref(), &[]);
     let findings = Findings {
         host: &host,

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 
-use super::setup::{Sampler, Setup};
+use super::sampler::Sampler;
+use super::setup::Setup;
 use super::streams::note;
 use crate::analysis::hotspots::merge::Merged;
 use crate::collect;

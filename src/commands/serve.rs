@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use super::args::Serve;
+use super::sampler::Sampler;
 use super::setup::Setup;
 use super::streams::note;
 use crate::analysis::report::Report;
@@ -28,7 +29,7 @@ pub async fn run(args: Serve) -> Result<()> {
     let listener = TcpListener::bind(args.listen)
         .await
         .with_context(|| format!("can't listen on {}", args.listen))?;
-    let mut sampler = setup.start()?;
+    let mut sampler = Sampler::start(&setup)?;
     note(&format!(
         "serving http://{}/metrics",
         listener.local_addr()?

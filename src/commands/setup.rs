@@ -6,16 +6,16 @@ use anyhow::{Result, bail};
 
 use super::args::{Live, Only, Printing, SourceChoice};
 use super::profile_choice::choose_profile;
-use super::streams::note;
-use crate::collect::{Feed, Settings};
+
+use crate::collect::Settings;
 use crate::estimate::selection::Selection;
 use crate::host::{self, Root};
 use crate::model::host::Host;
-use crate::model::sample::{Sample, Source};
+use crate::model::sample::Source;
 use crate::output::batch;
 use crate::record::profiles::Choice;
 use crate::sources::procfs::pid_files::{self, PidView};
-use crate::sys::signals::{self, Signalled, Signals};
+
 use crate::text::human::cpu_list;
 
 /// An error that exits with status 2.
@@ -38,6 +38,9 @@ pub struct Setup {
 
 impl Setup {
     pub fn new(args: &Live) -> Result<Self> {
+        if let Some(path) = &args.log {
+            super::log_file::start(path)?;
+        }
         let host = host::read(&Root::live());
         let mut selection = args.only.selection(&host)?;
         selection
@@ -48,7 +51,7 @@ impl Setup {
         selection.cgroup = selection.cgroup.as_deref().map(find_cgroup).transpose()?;
         let settings = Settings {
             interval: args.interval.unwrap_or(Settings::default().interval),
-            first_within: None,
+
             source: match args.source {
                 SourceChoice::Auto => None,
                 SourceChoice::Bpf => Some(Source::Bpf),
@@ -57,54 +60,15 @@ impl Setup {
             },
             budget: (!args.exact).then_some(args.budget / 100.0),
             cycle_quiet_cpus: args.cycle,
+            use_pmu: !args.no_pmu,
             selection,
+            ..Settings::default()
         };
         Ok(Self {
             profile: choose_profile(args.profile.profile.as_deref(), &host)?,
             host,
             settings,
         })
-    }
-
-    /// Starts sampling for a command that has no screen.
-    pub fn start(&self) -> Result<Sampler<'_>> {
-        self.profile.note.iter().for_each(|message| note(message));
-        Ok(Sampler {
-            signals: Signals::listen()?,
-            feed: self.open_feed()?,
-            setup: self,
-        })
-    }
-
-    fn open_feed(&self) -> Result<Feed> {
-        let feed = Feed::start(&self.host, &self.settings)?;
-        feed.wait_until_ready().map(|()| feed)
-    }
-}
-
-pub struct Sampler<'a> {
-    setup: &'a Setup,
-    signals: Signals,
-    pub feed: Feed,
-}
-
-impl Sampler<'_> {
-    /// The next sample, or the signal that asks for a stop.
-    pub async fn next(&mut self) -> Result<Result<Sample, nix::sys::signal::Signal>> {
-        loop {
-            tokio::select! {
-                sample = self.feed.next() => return sample.map(Ok),
-                signalled = self.signals.next() => match signalled {
-                    Signalled::Stop(signal) => return Ok(Err(signal)),
-                    Signalled::Resumed => {}
-                    Signalled::Suspend => {
-                        self.feed.stop();
-                        signals::stop_self();
-                        self.feed = self.setup.open_feed()?;
-                    }
-                },
-            }
-        }
     }
 }
 

@@ -3,7 +3,8 @@
 use anyhow::{Result, bail};
 
 use super::args::Stat;
-use super::setup::Setup;
+use super::sampler::Sampler;
+use super::setup::{BadUsage, Setup};
 use super::streams::{Sink, note};
 use crate::collect::survey_counters;
 use crate::output::batch::{Batch, Format};
@@ -13,7 +14,14 @@ use crate::sources::procfs::pid_files;
 pub fn prepare(args: &Stat) -> Result<Setup> {
     let mut setup = Setup::new(&args.live)?;
     setup.settings.interval = args.every.unwrap_or(setup.settings.interval);
-    if let Some(problem) = (args.printing.format == Some(Format::Tlbstat))
+    let wants_tlbstat = args.printing.format == Some(Format::Tlbstat);
+    if wants_tlbstat && args.live.no_pmu {
+        return Err(BadUsage(
+            "--format tlbstat needs the hardware counters that --no-pmu leaves alone".into(),
+        )
+        .into());
+    }
+    if let Some(problem) = wants_tlbstat
         .then(|| survey_counters(&setup.host))
         .flatten()
     {
@@ -24,7 +32,7 @@ pub fn prepare(args: &Stat) -> Result<Setup> {
 
 pub async fn run(args: Stat) -> Result<()> {
     let setup = prepare(&args)?;
-    let mut sampler = setup.start()?;
+    let mut sampler = Sampler::start(&setup)?;
     let mut sink = Sink::file_or(args.printing.output.as_deref(), Sink::stdout())?;
     let mut batch = Batch::new(
         &setup.host,

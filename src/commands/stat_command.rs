@@ -1,31 +1,38 @@
 //! `kptitop stat -- COMMAND`: one report over a command and all its descendants.
 
-use std::io;
+use std::io::{self, IsTerminal};
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, ExitCode};
+use std::process::{Command, ExitCode, ExitStatus};
 
 use anyhow::Result;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
-use rustc_hash::FxHashSet;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::args::Stat;
+use super::sampler::Sampler;
 use super::streams::{Sink, note};
-use crate::estimate::merge::{Match, Merger};
-use crate::estimate::selection::keep_processes;
+use crate::collect::Settings;
+use crate::estimate::family::Family;
+use crate::estimate::leftover::{self, Charged};
+use crate::model::observation::Account;
 use crate::model::reason::Reason;
-use crate::model::sample::{Gap, Identity, ProcessSample, Sample, Source};
-use crate::model::syscall::{SyscallCount, SyscallId};
-use crate::model::value::Quality;
+use crate::model::sample::{Gap, Source};
 use crate::output::batch::Batch;
 use crate::sources::procfs::pid_files::{self, PidView};
-use crate::sys::process::{die_with_parent, keep_descriptor_limit, reap_any_child};
+use crate::sys::last_resort;
+use crate::sys::process::{die_with_parent, keep_descriptor_limit, reap_orphans_until};
+
+/// As a shell gives them.
+const NOT_FOUND: u8 = 127;
+const NOT_RUNNABLE: u8 = 126;
+const KILLED_BY: i32 = 128;
 
 pub async fn run(args: Stat) -> Result<ExitCode> {
-    let setup = super::stat::prepare(&args)?;
+    let mut setup = super::stat::prepare(&args)?;
+    setup.settings.head_start = Settings::HEAD_START_FOR_A_COMMAND;
     let mut sink = Sink::file_or(args.printing.output.as_deref(), Sink::stderr())?;
     let name = args.command[0].to_string_lossy();
     let mut command = Command::new(&args.command[0]);
@@ -33,66 +40,59 @@ pub async fn run(args: Stat) -> Result<ExitCode> {
     // Orphans then come to kptitop, and stay in the family.
     nix::sys::prctl::set_child_subreaper(true)?;
     let mut child_ended = signal(SignalKind::child())?;
-    let mut sampler = setup.start()?;
-    // A script that ends in `exec kptitop` leaves it children that are not the command's.
     let own_pid = PidView::detect().own_pid;
-    let outsiders = pid_files::children(own_pid)
-        .into_iter()
-        .chain([own_pid])
-        .collect();
-    let child = match command.spawn() {
-        Ok(child) => Pid::from_raw(child.id() as i32),
+    let own_name = pid_files::Stat::of_process(own_pid)
+        .map(|stat| stat.name)
+        .unwrap_or_default();
+    // A script that ends in `exec kptitop` leaves it children that are not the command's.
+    let older_children = pid_files::children(own_pid);
+    let mut sampler = Sampler::start(&setup)?;
+    let mut child = match command.spawn() {
+        Ok(child) => child,
         Err(error) => {
             note(&format!("can't run {name}: {error}"));
             return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
-                127
+                NOT_FOUND
             } else {
-                126
+                NOT_RUNNABLE
             }));
         }
     };
-    let members = FxHashSet::from_iter([own_pid, child.as_raw() as u32]);
-    let mut family = Family {
-        outsiders,
-        members,
-        label: format!("command {name}"),
-        merger: Merger::new(Match::Pid),
-    };
-    let status = loop {
+    let mut family = Family::new(
+        format!("command {name}"),
+        child.id(),
+        (own_pid, &own_name),
+        older_children,
+    );
+    loop {
         tokio::select! {
             next = sampler.next() => match next? {
                 Ok(sample) => family.add(sample),
-                // The terminal sends these to the command as well.
-                Err(Signal::SIGINT | Signal::SIGQUIT) if io::IsTerminal::is_terminal(&io::stdin()) => {}
-                Err(signal) => drop(kill(child, signal)),
+                Err(signal) => pass_on(signal, child.id()),
             },
-            _ = child_ended.recv() => if let Some(status) = reap(child) { break status },
+            _ = child_ended.recv() => if reap_orphans_until(child.id()) { break },
         }
-    };
-    let reaped_io_calls = pid_files::reaped_io_calls(own_pid);
-    sampler
-        .feed
-        .finish()
-        .await
-        .into_iter()
-        .for_each(|sample| family.add(sample));
-    let mut whole = family.merger.finish();
+    }
+    // Until the command is reaped, /proc still has its CPU time.
+    for sample in sampler.feed.finish().await {
+        family.add(sample);
+    }
+    let status = shell_status(child.wait()?);
+    let mut whole = family.finish();
     if whole.scope.cpus.is_none() {
-        let unseen = unseen_work(&whole, reaped_io_calls, &name)?;
-        whole.processes.extend(unseen);
+        leftover::add_to(&mut whole, &charged_to_children(own_pid)?, &name);
     } else if whole.probe.source != Source::Bpf {
         whole
             .gaps
             .insert(Gap::Processes, Reason::BriefProcessesMissed);
     }
-    let report = Batch::new(
+    let mut batch = Batch::new(
         &setup.host,
         setup.profile.profile.as_ref(),
         args.printing.options(),
-    )
-    .summary(&whole);
+    );
     // A failed command must not look like a success because its report had no reader.
-    match report.and_then(|report| sink.emit(report)) {
+    match batch.summary(&whole).and_then(|report| sink.emit(report)) {
         Err(error) if status == 0 => return Err(error),
         Err(error) => note(&format!("{error:#}")),
         Ok(()) => {}
@@ -100,117 +100,33 @@ pub async fn run(args: Stat) -> Result<ExitCode> {
     Ok(ExitCode::from(status))
 }
 
-/// Reaps whatever has ended. Returns the command's status, as a shell would give it, once it has.
-fn reap(command: Pid) -> Option<u8> {
-    let ended =
-        std::iter::from_fn(reap_any_child).filter(|(pid, _)| *pid == command.as_raw() as u32);
-    ended.last().map(|(_, status)| {
-        status
-            .code()
-            .or(status.signal().map(|signal| 128 + signal))
-            .unwrap_or(1) as u8
-    })
-}
-
-struct Family {
-    outsiders: FxHashSet<u32>,
-    members: FxHashSet<u32>,
-    label: String,
-    merger: Merger,
-}
-
-impl Family {
-    fn add(&mut self, mut sample: Sample) {
-        let may_belong = |process: &ProcessSample| {
-            !process.who.pid_is_hosts && !self.outsiders.contains(&process.who.pid)
-        };
-        let mut known = 0;
-        while std::mem::replace(&mut known, self.members.len()) != self.members.len() {
-            for process in sample
-                .processes
-                .iter()
-                .filter(|process| may_belong(process))
-            {
-                if process
-                    .live
-                    .parent
-                    .is_some_and(|parent| self.members.contains(&parent))
-                {
-                    self.members.insert(process.who.pid);
-                }
-            }
-        }
-        let is_member = |process: &ProcessSample| {
-            may_belong(process) && self.members.contains(&process.who.pid)
-        };
-        keep_processes(&mut sample, self.label.clone(), is_member);
-        for process in sample.processes.iter().filter(|process| process.exited) {
-            self.members.remove(&process.who.pid);
-        }
-        self.merger.add(sample);
+/// The command decides whether a signal ends it, and kptitop waits to see.
+fn pass_on(signal: Signal, command: u32) {
+    last_resort::carry_on();
+    let came_from_terminal =
+        matches!(signal, Signal::SIGINT | Signal::SIGQUIT) && io::stdin().is_terminal();
+    if !came_from_terminal && let Err(error) = kill(Pid::from_raw(command as i32), signal) {
+        log::warn!("can't pass {signal} on to the command: {error}");
     }
 }
 
-/// What the kernel charged the reaped children beyond what the samples saw. Without scheduler hooks,
-/// that is all of a process that came and went within an interval.
-fn unseen_work(
-    whole: &Sample,
-    reaped_io_calls: Option<[u64; 2]>,
-    name: &str,
-) -> Result<Option<ProcessSample>> {
+fn shell_status(status: ExitStatus) -> u8 {
+    status
+        .code()
+        .or(status.signal().map(|signal| KILLED_BY + signal))
+        .unwrap_or(1) as u8
+}
+
+fn charged_to_children(own_pid: u32) -> Result<Charged> {
     let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
-    let rest = |total: i64, seen: fn(&ProcessSample) -> Option<u64>| {
-        (total.max(0) as u64).saturating_sub(whole.processes.iter().filter_map(seen).sum())
+    let account = Account {
+        cpu_ns: (usage.user_time() + usage.system_time()).num_nanoseconds() as u64,
+        switches: (usage.voluntary_context_switches() + usage.involuntary_context_switches())
+            as u64,
+        faults: (usage.minor_page_faults() + usage.major_page_faults()) as u64,
     };
-    let all_ns = (usage.user_time() + usage.system_time()).num_nanoseconds();
-    let cpu_ns = rest(all_ns, |process| process.cpu_ns);
-    let io_calls = reaped_io_calls
-        .filter(|_| whole.probe.source == Source::Proc)
-        .map(|calls| {
-            let counts = || {
-                whole
-                    .processes
-                    .iter()
-                    .filter_map(|process| process.syscalls.as_ref())
-                    .flatten()
-            };
-            let unseen = |(id, calls): (SyscallId, u64)| SyscallCount {
-                id,
-                calls: calls.saturating_sub(counts().filter(|c| c.id == id).map(|c| c.calls).sum()),
-            };
-            [SyscallId::ANY_READ, SyscallId::ANY_WRITE]
-                .into_iter()
-                .zip(calls)
-                .map(unseen)
-                .collect()
-        });
-    let is_all_of_it = whole.processes.is_empty();
-    let name = if is_all_of_it {
-        name.rsplit('/').next().unwrap_or(name)
-    } else {
-        "(unattributed)"
-    };
-    Ok(
-        (whole.probe.source != Source::Bpf && (is_all_of_it || cpu_ns > all_ns as u64 / 50)).then(
-            || ProcessSample {
-                who: Identity {
-                    name: name.into(),
-                    ..Identity::default()
-                },
-                exited: true,
-                cpu_ns: Some(cpu_ns),
-                switches: Some(rest(
-                    usage.voluntary_context_switches() + usage.involuntary_context_switches(),
-                    |process| process.switches,
-                )),
-                faults: Some(rest(
-                    usage.minor_page_faults() + usage.major_page_faults(),
-                    |process| process.faults,
-                )),
-                syscalls: io_calls,
-                syscall_quality: Quality::Partial,
-                ..ProcessSample::default()
-            },
-        ),
-    )
+    Ok(Charged {
+        account,
+        io_calls: pid_files::reaped_io_calls(own_pid),
+    })
 }

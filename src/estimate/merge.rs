@@ -3,13 +3,14 @@
 use rustc_hash::FxHashMap;
 
 use crate::model::sample::{CpuSample, Identity, LiveDetail, ProcessSample, Sample};
-use crate::model::syscall::combine_calls;
+use crate::model::seen::Seen;
+use crate::model::syscall::{SyscallCount, combine_calls};
 use crate::model::value::{Quality, add_counts};
 
 /// What makes two rows the same process.
 #[derive(Clone, Copy)]
 pub enum Match {
-    /// Within one boot. A process keeps its row through an exec, under its last name.
+    /// Within one boot. Each program that a process runs has a row.
     Pid,
     /// Across boots, where pids change.
     NameAndCgroup,
@@ -18,7 +19,9 @@ pub enum Match {
 pub struct Merger {
     matching: Match,
     merged: Sample,
-    rows: FxHashMap<Identity, usize>,
+    places: FxHashMap<Identity, usize>,
+    /// By place, the CPU time of the intervals in which a process's bytes were metered.
+    metered_ns: Vec<u64>,
 }
 
 impl Merger {
@@ -26,7 +29,8 @@ impl Merger {
         Self {
             matching,
             merged: Sample::default(),
-            rows: FxHashMap::default(),
+            places: FxHashMap::default(),
+            metered_ns: Vec::new(),
         }
     }
 
@@ -61,35 +65,102 @@ impl Merger {
                 Err(at) => merged.cpus.insert(at, cpu),
             }
         }
-        for mut process in sample.processes {
-            process.live = LiveDetail::default();
-            let key = match self.matching {
-                Match::Pid => Identity {
-                    pid: process.who.pid,
-                    ..Identity::default()
-                },
-                Match::NameAndCgroup => Identity {
-                    pid: 0,
-                    pid_is_hosts: false,
-                    ..process.who.clone()
-                },
-            };
-            let row = self
-                .rows
-                .get(&key)
-                .and_then(|&at| merged.processes.get_mut(at));
-            match row.filter(|row| !row.exited || row.who.name == process.who.name) {
-                Some(row) => add_process(row, process),
-                None => {
-                    self.rows.insert(key, merged.processes.len());
-                    merged.processes.push(process);
+        for process in sample.processes {
+            self.add_row(process);
+        }
+    }
+
+    fn add_row(&mut self, mut process: ProcessSample) {
+        process.live = LiveDetail::default();
+        let key = match self.matching {
+            Match::Pid => Identity {
+                pid: process.who.pid,
+                ..Identity::default()
+            },
+            Match::NameAndCgroup => Identity {
+                pid: 0,
+                pid_is_hosts: false,
+                ..process.who.clone()
+            },
+        };
+        let metered_ns = process.io_bytes.and(process.cpu_ns).unwrap_or(0);
+        let rows = &mut self.merged.processes;
+        let earlier = self.places.get(&key).copied();
+        match earlier.filter(|&at| {
+            matches!(self.matching, Match::NameAndCgroup) || continues(&rows[at], &process)
+        }) {
+            Some(at) => {
+                self.metered_ns[at] = self.metered_ns[at].saturating_add(metered_ns);
+                add_process(&mut rows[at], process);
+            }
+            None => {
+                if let Some(at) = earlier {
+                    rows[at].exited = true;
                 }
+                self.places.insert(key, rows.len());
+                self.metered_ns.push(metered_ns);
+                rows.push(process);
             }
         }
     }
 
-    pub fn finish(self) -> Sample {
+    pub fn finish(mut self) -> Sample {
+        for (process, metered_ns) in self.merged.processes.iter_mut().zip(self.metered_ns) {
+            scale_io(process, metered_ns);
+        }
         self.merged
+    }
+}
+
+/// Whether a later row of the same pid is of the same run of the same program.
+fn continues(earlier: &ProcessSample, later: &ProcessSample) -> bool {
+    if earlier.who.name == later.who.name {
+        // A process runs on a little after its exit, but a new one with its pid starts.
+        !(earlier.exited && later.started)
+    } else {
+        !earlier.exited && !later.started
+    }
+}
+
+/// Bytes are metered only for the busiest few in each interval, so the rest of a process's CPU
+/// time is taken to have moved as many.
+fn scale_io(process: &mut ProcessSample, metered_ns: u64) {
+    let (Some(bytes), Some(cpu_ns)) = (&mut process.io_bytes, process.cpu_ns) else {
+        return;
+    };
+    if metered_ns > 0 && metered_ns < cpu_ns {
+        *bytes = (*bytes as f64 * cpu_ns as f64 / metered_ns as f64) as u64;
+        process.io_quality = Quality::Sampled;
+    }
+}
+
+/// A sampled part can be too high, so a sum with one in it is no lower bound.
+fn quality_of_sum(a: Quality, b: Quality) -> Quality {
+    if a == Quality::Sampled || b == Quality::Sampled {
+        Quality::Sampled
+    } else {
+        a.max(b)
+    }
+}
+
+/// The quality of a row's syscalls and their error, where a row without any could have had any number.
+fn syscall_doubt(process: &ProcessSample) -> (Quality, f64) {
+    const WHOLLY_UNKNOWN_PCT: f64 = 100.0;
+    let cpu_ns = process.cpu_ns.unwrap_or(0) as f64;
+    match process.syscalls {
+        Some(_) if process.syscall_quality != Quality::Partial => (
+            process.syscall_quality,
+            cpu_ns * f64::from(process.syscall_error_pct),
+        ),
+        _ => (Quality::Partial, cpu_ns * WHOLLY_UNKNOWN_PCT),
+    }
+}
+
+fn counted_calls(process: &ProcessSample) -> Vec<SyscallCount> {
+    match &process.seen {
+        Some(seen) => seen.counted_calls(),
+        None if process.syscall_quality == Quality::Sampled => Vec::new(),
+        None => process.syscalls.clone().unwrap_or_default(),
     }
 }
 
@@ -117,18 +188,31 @@ fn add_cpu(sum: &mut CpuSample, more: CpuSample) {
 }
 
 fn add_process(sum: &mut ProcessSample, more: ProcessSample) {
-    let (old_ns, new_ns) = (
-        sum.cpu_ns.unwrap_or(0) as f64,
-        more.cpu_ns.unwrap_or(0) as f64,
-    );
+    if sum.seen.is_some() || more.seen.is_some() {
+        let mut unbroken_calls = [counted_calls(sum), counted_calls(&more)].concat();
+        combine_calls(&mut unbroken_calls);
+        sum.seen = Some(Box::new(Seen {
+            unbroken_calls,
+            ..Seen::default()
+        }));
+    }
+    let (old_quality, old_error) = syscall_doubt(sum);
+    let (new_quality, new_error) = syscall_doubt(&more);
+    let cpu_ns = add_counts(sum.cpu_ns, more.cpu_ns).unwrap_or(0).max(1) as f64;
+    sum.syscall_quality = quality_of_sum(old_quality, new_quality);
     // The errors of separate intervals are taken as independent.
-    let error = (old_ns * f64::from(sum.syscall_error_pct))
-        .hypot(new_ns * f64::from(more.syscall_error_pct));
-    sum.syscall_error_pct = (error / (old_ns + new_ns).max(1.0)).ceil() as u8;
-    sum.syscall_quality = sum.syscall_quality.max(more.syscall_quality);
-    sum.accounts = sum.accounts.max(more.accounts);
-    if sum.syscalls.is_some() != more.syscalls.is_some() {
-        sum.syscall_quality = sum.syscall_quality.max(Quality::Sampled);
+    sum.syscall_error_pct = match sum.syscall_quality {
+        Quality::Sampled => (old_error.hypot(new_error) / cpu_ns).ceil() as u8,
+        _ => 0,
+    };
+    sum.accounts = quality_of_sum(sum.accounts, more.accounts);
+    if sum.switches.is_some() != more.switches.is_some()
+        || sum.faults.is_some() != more.faults.is_some()
+    {
+        sum.accounts = quality_of_sum(sum.accounts, Quality::Partial);
+    }
+    if more.footprint.map(|print| print.samples) >= sum.footprint.map(|print| print.samples) {
+        sum.footprint = more.footprint;
     }
     if let Some(counts) = more.syscalls {
         let all = sum.syscalls.get_or_insert_default();
@@ -155,9 +239,9 @@ mod tests {
 
     fn merged(matching: Match, processes: [ProcessSample; 2]) -> Vec<(String, Option<u64>)> {
         let mut merger = Merger::new(matching);
-        processes
-            .into_iter()
-            .for_each(|process| merger.add(sample(1, vec![process])));
+        for process in processes {
+            merger.add(sample(1, vec![process]));
+        }
         merger
             .finish()
             .processes
@@ -167,19 +251,63 @@ mod tests {
     }
 
     #[test]
-    fn an_exec_keeps_the_row_and_a_reused_pid_does_not() {
-        let (mut shell, next) = (
-            process(5, "sh", 1.0, &[("read", 1)]),
-            process(5, "dd", 1.0, &[("read", 2)]),
-        );
+    fn a_renamed_process_keeps_its_row_and_a_new_program_or_a_reused_pid_does_not() {
+        let shell = process(5, "sh", 1.0, &[("read", 1)]);
+        let renamed = process(5, "dd", 1.0, &[("read", 2)]);
+        let execed = ProcessSample {
+            started: true,
+            ..renamed.clone()
+        };
+        let ended = ProcessSample {
+            exited: true,
+            ..renamed.clone()
+        };
         assert_eq!(
-            merged(Match::Pid, [shell.clone(), next.clone()]),
+            merged(Match::Pid, [shell.clone(), renamed]),
             [("dd".into(), Some(3))]
         );
-        shell.exited = true;
+        assert_eq!(merged(Match::Pid, [shell, execed.clone()]).len(), 2);
         assert_eq!(
-            merged(Match::Pid, [shell, next]),
-            [("sh".into(), Some(1)), ("dd".into(), Some(2))]
+            merged(Match::Pid, [ended, execed]),
+            [("dd".into(), Some(2)), ("dd".into(), Some(2))]
+        );
+    }
+
+    #[test]
+    fn bytes_from_only_some_intervals_are_scaled_and_marked() {
+        let mut merger = Merger::new(Match::Pid);
+        for io_bytes in [None, Some(1000), Some(1000), None] {
+            merger.add(sample(
+                1,
+                vec![ProcessSample {
+                    io_bytes,
+                    ..process(5, "dd", 50.0, &[])
+                }],
+            ));
+        }
+        let row = merger.finish().processes.remove(0);
+        assert_eq!(
+            (row.io_bytes, row.io_quality),
+            (Some(4000), Quality::Sampled)
+        );
+    }
+
+    #[test]
+    fn a_sum_with_a_sampled_part_is_no_lower_bound() {
+        let mut merger = Merger::new(Match::Pid);
+        for syscall_quality in [Quality::Partial, Quality::Sampled] {
+            merger.add(sample(
+                1,
+                vec![ProcessSample {
+                    syscall_quality,
+                    ..process(5, "dd", 50.0, &[("read", 9)])
+                }],
+            ));
+        }
+        let row = merger.finish().processes.remove(0);
+        assert_eq!(
+            (row.syscall_quality, row.syscall_error_pct),
+            (Quality::Sampled, 50)
         );
     }
 

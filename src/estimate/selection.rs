@@ -37,6 +37,10 @@ impl Selection {
         }
     }
 
+    pub fn has_cpu(&self, cpu: u32) -> bool {
+        self.cpus.as_ref().is_none_or(|cpus| cpus.contains(&cpu))
+    }
+
     pub fn selects(&self, process: &ProcessSample) -> bool {
         let who = &process.who;
         let mut paths = who.cgroup.iter().chain(&process.live.other_cgroups);
@@ -146,6 +150,8 @@ fn keep_process_cpus(process: &mut ProcessSample, cpus: &[u32]) -> bool {
         process.switches = part(process.switches, share_by(|share| share.switches));
         process.faults = part(process.faults, share_by(|share| share.faults));
         process.io_bytes = None;
+        // What was seen is not kept by CPU.
+        process.seen = None;
         if let Some(counts) = &mut process.syscalls {
             *counts = kept
                 .iter()

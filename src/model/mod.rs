@@ -4,6 +4,7 @@ pub mod cgroup;
 pub mod counters;
 pub mod entry;
 pub mod host;
+pub mod observation;
 pub mod profile;
 pub mod reason;
 pub mod sample;

@@ -33,18 +33,6 @@ pub struct Sample {
 }
 
 impl Sample {
-    /// The share of the CPU time that went to processes whose syscalls are unknown.
-    pub fn unseen_share(&self) -> f64 {
-        let cpu_ns = |process: &ProcessSample| process.cpu_ns.unwrap_or(0) as f64;
-        let unseen_ns: f64 = self
-            .processes
-            .iter()
-            .filter(|process| process.syscalls.is_none())
-            .map(cpu_ns)
-            .sum();
-        unseen_ns / self.processes.iter().map(cpu_ns).sum::<f64>().max(1.0)
-    }
-
     pub fn why_missing(&self, gap: Gap) -> Reason {
         self.gaps.get(&gap).cloned().unwrap_or(Reason::NotCounted)
     }
@@ -73,6 +61,26 @@ impl Gap {
             Group::Llc | Group::SharedLlc => Self::Llc,
         }
     }
+}
+
+/// A group's counts over all CPUs, and their busy time while it ran. `None` if it did not run.
+pub fn total_of(group: Group, cpus: &[CpuSample]) -> Option<(Reading, u64)> {
+    let mut total = Reading {
+        group,
+        base: 0,
+        events: 0,
+        enabled_ns: 0,
+        running_ns: 0,
+    };
+    let mut busy_ns = 0.0;
+    for cpu in cpus {
+        for reading in cpu.counters.iter().filter(|reading| reading.group == group) {
+            total.add(reading);
+            busy_ns += cpu.busy_ns.unwrap_or(0) as f64 * reading.running_ns as f64
+                / reading.enabled_ns.max(1) as f64;
+        }
+    }
+    (total.running_ns > 0).then_some((total, busy_ns as u64))
 }
 
 /// What a sample has been narrowed to.
@@ -169,6 +177,17 @@ pub struct ProcessSample {
 }
 
 impl ProcessSample {
+    /// The calls that it is known to have made, with none of the estimated ones.
+    pub fn counted_calls(&self) -> Option<u64> {
+        match &self.seen {
+            Some(seen) => {
+                Some(sum_calls(&seen.unbroken_calls).saturating_add(sum_calls(&seen.window_calls)))
+            }
+            None if self.syscall_quality == Quality::Sampled => None,
+            None => self.total_calls(),
+        }
+    }
+
     pub fn total_calls(&self) -> Option<u64> {
         self.syscalls.as_deref().map(sum_calls)
     }
@@ -195,23 +214,6 @@ pub struct CpuShare {
 }
 
 impl CpuShare {
-    /// `shares` is kept in order of CPU.
-    pub fn find_or_add(shares: &mut Vec<Self>, cpu: u32) -> &mut Self {
-        let at = shares
-            .binary_search_by_key(&cpu, |share| share.cpu)
-            .unwrap_or_else(|at| {
-                shares.insert(
-                    at,
-                    Self {
-                        cpu,
-                        ..Self::default()
-                    },
-                );
-                at
-            });
-        &mut shares[at]
-    }
-
     pub fn calls(&self) -> u64 {
         sum_calls(&self.syscalls)
     }

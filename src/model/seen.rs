@@ -1,7 +1,7 @@
 //! What sampling saw, before any scaling. Recordings keep it, so that a better estimator can work
 //! the figures out again.
 
-use super::syscall::SyscallCount;
+use super::syscall::{SyscallCount, combine_calls};
 
 /// How an interval was watched, where the probe was not counting throughout.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -12,7 +12,6 @@ pub struct Sampling {
     pub window_ns: u64,
     /// Of the calls inside windows, the share that a full map dropped.
     pub dropped_share: f32,
-    pub clock_period_ns: u64,
 }
 
 /// What was seen of one process in such an interval.
@@ -34,6 +33,14 @@ pub struct Seen {
     pub saturated: bool,
     /// It is kptitop, which wakes to open windows, so that they say nothing of the rest.
     pub is_observer: bool,
+}
+
+impl Seen {
+    pub fn counted_calls(&self) -> Vec<SyscallCount> {
+        let mut counts = [&self.unbroken_calls[..], &self.window_calls].concat();
+        combine_calls(&mut counts);
+        counts
+    }
 }
 
 /// Clock samples of one process. One is "calling" if it fell in a syscall or on the way out of one.

@@ -17,6 +17,18 @@ pub enum Abi {
     Unknown,
 }
 
+impl Abi {
+    /// The table of a 64-bit or a 32-bit process on the machine that kptitop runs on.
+    pub fn of_this_machine(is_32_bit: bool) -> Self {
+        match (cfg!(target_arch = "aarch64"), is_32_bit) {
+            (true, false) => Self::Aarch64,
+            (true, true) => Self::Arm,
+            (false, false) => Self::X86_64,
+            (false, true) => Self::X86,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SyscallId {
     pub abi: Abi,

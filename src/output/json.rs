@@ -10,6 +10,7 @@ use crate::cost::Estimate;
 use crate::model::host::Host;
 use crate::model::reason::Reason;
 use crate::model::sample::WorkingSet;
+use crate::model::seen::Footprint;
 use crate::output::verdict::Verdict;
 use crate::text::human;
 
@@ -76,6 +77,20 @@ pub fn working_set(set: &WorkingSet) -> Json {
         "data_huge_pct": set.data_huge_pct().map(rounded),
         "text_bytes": set.text_bytes,
         "text_huge_pct": set.text_huge_pct().map(rounded),
+    })
+}
+
+fn footprint(print: &Footprint) -> Json {
+    json!({
+        "samples": print.samples,
+        "in_kernel": print.in_kernel,
+        "at_return": print.at_return,
+        "user_pages": print.user_pages,
+        "kernel_pages": print.kernel_pages,
+        "user_pages_once": print.user_pages_once,
+        "kernel_pages_once": print.kernel_pages_once,
+        "user_spread": rounded(print.user_spread.into()),
+        "kernel_spread": rounded(print.kernel_spread.into()),
     })
 }
 
@@ -200,16 +215,20 @@ fn process(row: &Row, total: &Fields) -> Option<Json> {
     fields
         .values
         .extend(flags.map(|(key, set)| (key.into(), set.into())));
-    fields.values.extend(
-        process
-            .io_bytes_per_s
-            .map(|rate| ("io_bytes_per_s".into(), rounded(rate).into())),
-    );
-    fields.values.extend(
-        process
-            .working_set
-            .map(|set| ("working_set".into(), working_set(&set))),
-    );
+    if let Some(rate) = process.io_bytes_per_s {
+        fields
+            .values
+            .insert("io_bytes_per_s".into(), rounded(rate).into());
+        if let Some(label) = process.io_quality.label() {
+            fields.inexact.insert("io_bytes_per_s".into(), label.into());
+        }
+    }
+    if let Some(set) = &process.working_set {
+        fields.values.insert("working_set".into(), working_set(set));
+    }
+    if let Some(print) = &process.footprint {
+        fields.values.insert("footprint".into(), footprint(print));
+    }
     Some(fields.beside(total))
 }
 
@@ -241,14 +260,12 @@ fn probe(probe: &Probe) -> Json {
         "overhead_pct": rounded(probe.overhead_pct),
         "dropped": probe.dropped,
     });
-    probe
-        .call_cost_ns
-        .into_iter()
-        .for_each(|ns| object["call_cost_ns"] = ns.into());
-    probe
-        .shortfall
-        .iter()
-        .for_each(|why| object["note"] = why.to_string().into());
+    if let Some(ns) = probe.call_cost_ns {
+        object["call_cost_ns"] = ns.into();
+    }
+    if let Some(why) = &probe.shortfall {
+        object["note"] = why.to_string().into();
+    }
     object
 }
 

@@ -15,7 +15,7 @@ pub fn write_seen(sample: &Sample, body: &mut Vec<u8>) -> Result<()> {
         body,
         (sampling.estimator, sampling.windows, sampling.window_ns),
     )?;
-    put(body, (sampling.dropped_share, sampling.clock_period_ns))?;
+    put(body, sampling.dropped_share)?;
     for process in &sample.processes {
         put(body, process.seen.is_some())?;
         if let Some(seen) = &process.seen {
@@ -53,7 +53,7 @@ fn put_seen(body: &mut Vec<u8>, seen: &Seen) -> Result<()> {
 
 pub fn read_seen(body: &mut &[u8], sample: &mut Sample) -> Result<()> {
     let (estimator, windows, window_ns) = take(body)?;
-    let (dropped_share, clock_period_ns) = take(body)?;
+    let dropped_share: f32 = take(body)?;
     ensure!(
         (0.0..=1.0).contains(&dropped_share),
         "a share is out of range"
@@ -63,7 +63,6 @@ pub fn read_seen(body: &mut &[u8], sample: &mut Sample) -> Result<()> {
         windows,
         window_ns,
         dropped_share,
-        clock_period_ns,
     });
     for process in &mut sample.processes {
         if take(body)? {

@@ -10,8 +10,10 @@ use zstd::stream::raw::{DParameter, Decoder, InBuffer, Operation, OutBuffer};
 
 use super::frame::{Kind, LABEL_BYTES, Label};
 use super::{Header, MAGIC, VERSION, figures, sections};
+use crate::estimate::calls::{self, CallEstimator};
 use crate::model::sample::Sample;
 
+const WARM_UP_SAMPLES: usize = 10;
 const PREAMBLE_BYTES: u64 = MAGIC.len() as u64 + 4;
 
 /// Why a recording's samples end before its file does.
@@ -35,6 +37,8 @@ pub struct Recording {
     pub damage: Option<Damage>,
     /// A stream that is ready to unpack the sample with this number.
     cursor: Option<(usize, Decoder<'static>)>,
+    /// The same for estimating the samples of an older kptitop again.
+    estimator: Option<(usize, CallEstimator)>,
 }
 
 impl Recording {
@@ -79,6 +83,7 @@ impl Recording {
             frames,
             damage,
             cursor: None,
+            estimator: None,
         })
     }
 
@@ -97,8 +102,33 @@ impl Recording {
 
     /// Fastest when samples are read in order.
     pub fn sample(&mut self, number: usize) -> Result<Sample> {
-        self.decode(number)
-            .with_context(|| format!("sample {} is corrupt", number + 1))
+        let sample = self
+            .decode(number)
+            .with_context(|| format!("sample {} is corrupt", number + 1))?;
+        let is_outdated = sample
+            .sampling
+            .is_some_and(|sampling| sampling.estimator < calls::REVISION);
+        if is_outdated {
+            self.estimate_again(number, sample)
+        } else {
+            Ok(sample)
+        }
+    }
+
+    /// The estimator learns as it goes, so after a jump it first reads the samples just before.
+    fn estimate_again(&mut self, number: usize, mut sample: Sample) -> Result<Sample> {
+        let earliest = number.saturating_sub(WARM_UP_SAMPLES);
+        let ready = self
+            .estimator
+            .take()
+            .filter(|(next, _)| (earliest..=number).contains(next));
+        let (next, mut estimator) = ready.unwrap_or_else(|| (earliest, CallEstimator::new(0)));
+        for earlier in next..number {
+            estimator.fill(&mut self.decode(earlier)?);
+        }
+        calls::estimate_again(&mut estimator, &mut sample);
+        self.estimator = Some((number + 1, estimator));
+        Ok(sample)
     }
 
     fn decode(&mut self, number: usize) -> Result<Sample> {

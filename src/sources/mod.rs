@@ -2,5 +2,8 @@
 
 pub mod bpf;
 pub mod denial;
+pub mod perf;
+pub mod probe;
 pub mod procfs;
+pub mod traces;
 pub mod turn;

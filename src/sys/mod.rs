@@ -5,6 +5,7 @@ pub mod bpf;
 pub mod capture;
 pub mod entries;
 pub mod files;
+pub mod last_resort;
 pub mod memory;
 pub mod process;
 pub mod signals;

@@ -1,8 +1,8 @@
 //! Clocks, children, the kernel log and the time zone.
 
 use std::io;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, ExitStatus};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::time::Duration;
 
 use nix::sys::signal::{SigHandler, Signal, signal};
@@ -57,13 +57,22 @@ pub fn keep_descriptor_limit(command: &mut Command) -> io::Result<()> {
     Ok(())
 }
 
-/// The pid and status of a child that has ended, if one has. nix's wrapper loses a child that died
-/// of a real-time signal.
-pub fn reap_any_child() -> Option<(u32, ExitStatus)> {
-    let mut status = 0;
-    // SAFETY: `status` is valid to write to.
-    let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
-    (pid > 0).then(|| (pid as u32, ExitStatus::from_raw(status)))
+/// Reaps the children that have ended, but not `command`. Returns whether that one has ended.
+pub fn reap_orphans_until(command: u32) -> bool {
+    const PEEK: libc::c_int = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+    loop {
+        // SAFETY: zero is a valid `siginfo_t`, which the call fills in if a child has ended.
+        let pid = unsafe {
+            let mut ended: libc::siginfo_t = std::mem::zeroed();
+            libc::waitid(libc::P_ALL, 0, &mut ended, PEEK);
+            ended.si_pid()
+        };
+        if pid == 0 || pid as u32 == command {
+            return pid != 0;
+        }
+        // SAFETY: with no address for it, the status is thrown away.
+        unsafe { libc::waitpid(pid, std::ptr::null_mut(), libc::WNOHANG) };
+    }
 }
 
 /// Makes a write past the file-size limit an error to report, and not a silent death.

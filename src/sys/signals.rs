@@ -1,9 +1,13 @@
 //! The signals that ask kptitop to stop or to pause, as events.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
 
 use nix::sys::signal::{Signal, raise};
 use tokio::signal::unix::{self, SignalKind};
+
+use super::last_resort;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Signalled {
@@ -17,38 +21,44 @@ pub struct Signals(Vec<(Signalled, unix::Signal)>);
 
 impl Signals {
     pub fn listen() -> io::Result<Self> {
-        let stops = [
-            Signal::SIGINT,
-            Signal::SIGTERM,
-            Signal::SIGQUIT,
-            Signal::SIGHUP,
-        ]
-        .map(|signal| (signal, Signalled::Stop(signal)));
-        let all = stops.into_iter().chain([
+        static IS_GUARDED: AtomicBool = AtomicBool::new(false);
+        let mut stops = vec![Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT];
+        // nohup asks for kptitop to outlive its terminal by ignoring this one.
+        if !is_ignored(Signal::SIGHUP) {
+            stops.push(Signal::SIGHUP);
+        }
+        if !IS_GUARDED.swap(true, Ordering::SeqCst) {
+            last_resort::guard(&stops)?;
+        }
+        let stops = stops
+            .into_iter()
+            .map(|signal| (signal, Signalled::Stop(signal)));
+        let pauses = [
             (Signal::SIGTSTP, Signalled::Suspend),
             (Signal::SIGCONT, Signalled::Resumed),
-        ]);
-        // nohup asks for this by ignoring the signal.
-        let wanted = all.filter(|(signal, _)| *signal != Signal::SIGHUP || !is_ignored(*signal));
-        wanted
-            .map(|(signal, signalled)| {
-                Ok((
-                    signalled,
-                    unix::signal(SignalKind::from_raw(signal as i32))?,
-                ))
-            })
-            .collect::<io::Result<_>>()
-            .map(Self)
+        ];
+        let mut streams = Vec::new();
+        for (signal, meaning) in stops.chain(pauses) {
+            streams.push((meaning, unix::signal(SignalKind::from_raw(signal as i32))?));
+        }
+        Ok(Self(streams))
     }
 
+    /// After a `Stop` the process has a few seconds to end, unless it calls `last_resort::carry_on`.
     pub async fn next(&mut self) -> Signalled {
-        std::future::poll_fn(|context| {
-            let arrived = self.0.iter_mut().find_map(|(signalled, stream)| {
-                stream.poll_recv(context).is_ready().then_some(*signalled)
-            });
-            arrived.map_or(std::task::Poll::Pending, std::task::Poll::Ready)
+        let signalled = std::future::poll_fn(|context| {
+            for (meaning, stream) in &mut self.0 {
+                if stream.poll_recv(context).is_ready() {
+                    return Poll::Ready(*meaning);
+                }
+            }
+            Poll::Pending
         })
-        .await
+        .await;
+        if let Signalled::Stop(_) = signalled {
+            last_resort::allow_time_to_finish();
+        }
+        signalled
     }
 }
 

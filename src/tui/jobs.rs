@@ -136,8 +136,8 @@ pub fn measure_working_set(pid: u32, news: &UnboundedSender<News>) -> Result<()>
     })
 }
 
-pub fn try_sources(host: Host, news: &UnboundedSender<News>) -> Result<()> {
-    in_background(news, move || News::Sources(survey(&host)))
+pub fn try_sources(host: Host, use_pmu: bool, news: &UnboundedSender<News>) -> Result<()> {
+    in_background(news, move || News::Sources(survey(&host, use_pmu)))
 }
 
 pub fn capture_stacks(

@@ -169,6 +169,7 @@ impl Session {
         else {
             return Ok(());
         };
+        let use_pmu = settings.use_pmu;
         if self.feed.is_none() {
             let interval = self.app.interval;
             let first_within = Some((interval / 2).min(FIRST_FIGURES_WITHIN));
@@ -187,7 +188,7 @@ impl Session {
         }
         if self.app.view == View::Host && self.app.sources.is_none() {
             self.app.sources = Some(Vec::new());
-            jobs::try_sources(self.app.host.clone(), &self.news)?;
+            jobs::try_sources(self.app.host.clone(), use_pmu, &self.news)?;
         }
         Ok(())
     }

@@ -52,6 +52,7 @@ fn take() -> io::Result<()> {
 
 impl Screen {
     pub fn open() -> Result<std::mem::ManuallyDrop<Self>> {
+        crate::sys::last_resort::remember_terminal_modes();
         let report_panic = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
             give_back();

@@ -1,24 +1,20 @@
 //! A sample to a report.
 
 use super::pricing::{Bill, Pricer, Shares};
-use super::{Probe, Process, Report, Row, Subject};
+use super::{Probe, Process, Report, Row, Subject, sums};
 use crate::analysis::counters::CounterReader;
 use crate::cost::{CostModel, Workload, misfit};
 use crate::model::entry::Entry;
 use crate::model::host::Host;
 use crate::model::reason::Reason;
 use crate::model::sample::{CpuSample, Gap, ProcessSample, Sample, Source, ThreadSample};
-use crate::model::value::{Measured, Quality, Value, add, exact, measured, number};
+use crate::model::value::{Measured, Quality, Value, add, measured, number};
 
 /// Below these shares of one CPU, there is too little busy time to divide by.
 const IDLE_CPU_SHARE: f64 = 0.03;
 pub(super) const IDLE_PROCESS_SHARE: f64 = 0.01;
 /// Housekeeping grows with the CPUs, so a big host is idle up to this share of them all.
 const IDLE_HOST_SHARE: f64 = 0.005;
-
-/// A sampled sum can be too high, so it is called a lower bound only where processes with more than
-/// this share of the CPU time are missing from it.
-pub(super) const MOSTLY_UNSEEN: f64 = 1.0 / 3.0;
 
 impl Report {
     pub fn new(host: &Host, model: &CostModel, sample: &Sample) -> Self {
@@ -150,6 +146,11 @@ impl Builder<'_> {
             ..Row::empty(Subject::Process(Process {
                 who: process.who.clone(),
                 exited: process.exited,
+                counted_syscalls_per_s: process
+                    .counted_calls()
+                    .map(|calls| calls as f64 * 1e9 / self.elapsed_ns),
+                io_quality: process.io_quality,
+                footprint: process.footprint,
                 io_bytes_per_s: process
                     .io_bytes
                     .map(|bytes| bytes as f64 * 1e9 / self.elapsed_ns),
@@ -209,51 +210,16 @@ impl Builder<'_> {
                 .reduce(|a, b| add(&a, &b));
             sum.unwrap_or(Err(Reason::ChosenCpusOffline))
         };
-        let with_quality = |quality| move |sum: Measured| Measured { quality, ..sum };
-        // Kernel threads' zeros must not pass for a count of the processes that could not be read.
-        let of_processes = |field: fn(&Row) -> &Value| {
-            let counts = processes.iter().map(|(row, _)| {
-                (
-                    row.process().is_some_and(|p| p.who.kernel_thread),
-                    field(row),
-                )
-            });
-            let counts =
-                counts.filter(|(kernel_thread, count)| !kernel_thread || number(count) > Some(0.0));
-            match (
-                counts
-                    .map(|(_, count)| count.clone())
-                    .reduce(|a, b| add(&a, &b)),
-                sample.gaps.contains_key(&Gap::Processes),
-            ) {
-                (None, true) => Err(sample.why_missing(Gap::Processes)),
-                (None, false) => exact(0.0),
-                (Some(sum), true) => sum.map(with_quality(Quality::Partial)),
-                (Some(sum), false) => sum,
-            }
-        };
+        let rows: Vec<&Row> = processes.iter().map(|(row, _)| row).collect();
         let chosen = sample.scope.processes.is_some();
         let sum = |field: fn(&Row) -> &Value, host_count: Option<u64>| match chosen {
-            true => of_processes(field),
+            true => sums::total(&rows, field, sample, |rows| sums::of(rows, field)),
             false => self
                 .per_s(host_count, Quality::Exact, || Reason::NotSeenThroughout)
                 .or_else(|_| of_cpus(field)),
         };
-        let syscalls_per_s = match sum(|row| &row.syscalls_per_s, None) {
-            Err(why) if processes.is_empty() => Err(why),
-            Err(_) => of_processes(|row| &row.syscalls_per_s).map(with_quality(Quality::Partial)),
-            counted if sample.probe.source == Source::Proc => {
-                counted.map(with_quality(Quality::Partial))
-            }
-            counted if sample.unseen_share() > MOSTLY_UNSEEN => {
-                counted.map(with_quality(Quality::Partial))
-            }
-            // A few processes that ran only between windows are part of the sampling error.
-            counted if sample.probe.quality == Quality::Sampled => {
-                counted.map(with_quality(Quality::Sampled))
-            }
-            counted => counted,
-        };
+        let syscalls_per_s =
+            sums::total_syscalls(&rows, of_cpus(|row| &row.syscalls_per_s), sample);
         let per_cpu = |sum: Measured| Measured {
             value: sum.value / selected.len().max(1) as f64,
             ..sum

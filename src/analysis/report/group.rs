@@ -4,13 +4,13 @@ use std::borrow::Cow;
 
 use rustc_hash::FxHashMap;
 
-use super::build::{IDLE_PROCESS_SHARE, MOSTLY_UNSEEN};
-use super::{Cost, Lead, Report, Row, Subject, SyscallRate};
+use super::build::IDLE_PROCESS_SHARE;
+use super::{Cost, Lead, Report, Row, Subject, SyscallRate, sums};
 use crate::cost::{Estimate, Span};
 use crate::model::cgroup;
 use crate::model::host::Tlb;
 use crate::model::reason::Reason;
-use crate::model::value::{Quality, add, measured, number};
+use crate::model::value::{Quality, measured, number};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GroupBy {
@@ -147,29 +147,26 @@ fn sum_rows(name: String, rows: &[&Row]) -> Row {
         name,
         members: rows.len(),
     });
-    let total = |field: fn(&Row) -> &crate::model::value::Value| {
-        rows.iter()
-            .map(|row| field(row).clone())
-            .reduce(|a, b| add(&a, &b))
-            .unwrap_or(Err(Reason::NotForThisRow))
-    };
-    sum.busy_pct = total(|row| &row.busy_pct);
-    sum.syscalls_per_s = total(|row| &row.syscalls_per_s);
-    sum.cswch_per_s = total(|row| &row.cswch_per_s);
-    sum.faults_per_s = total(|row| &row.faults_per_s);
-    sum.entry_cpu_pct = total(|row| &row.entry_cpu_pct);
+    sum.busy_pct = sums::of(rows, |row| &row.busy_pct);
+    sum.syscalls_per_s = sums::syscalls(rows);
+    sum.cswch_per_s = sums::of(rows, |row| &row.cswch_per_s);
+    sum.faults_per_s = sums::of(rows, |row| &row.faults_per_s);
+    sum.entry_cpu_pct = sums::of(rows, |row| &row.entry_cpu_pct);
     let busy_pct = number(&sum.busy_pct).unwrap_or(0.0);
     sum.kpti = sum_costs(rows, |row| &row.kpti, busy_pct);
     sum.if_pcid = sum_costs(rows, |row| &row.if_pcid, busy_pct);
     sum.if_no_pcid = sum_costs(rows, |row| &row.if_no_pcid, busy_pct);
-    if is_sampled_and_mostly_seen(rows, busy_pct) {
-        sum.syscalls_per_s
-            .iter_mut()
-            .for_each(|rate| rate.quality = Quality::Sampled);
-        let costs = [&mut sum.kpti, &mut sum.if_pcid, &mut sum.if_no_pcid]
+    if sum
+        .syscalls_per_s
+        .as_ref()
+        .is_ok_and(|rate| rate.quality == Quality::Sampled)
+    {
+        for cost in [&mut sum.kpti, &mut sum.if_pcid, &mut sum.if_no_pcid]
             .into_iter()
-            .flatten();
-        costs.for_each(|cost| cost.quality = cost.quality.min(Quality::Sampled));
+            .flatten()
+        {
+            cost.quality = Quality::Sampled;
+        }
     }
     let mut by_name: std::collections::BTreeMap<&Cow<str>, (f64, f64)> = Default::default();
     for rate in rows.iter().flat_map(|row| &row.syscalls) {
@@ -184,17 +181,6 @@ fn sum_rows(name: String, rows: &[&Row]) -> Row {
     sum.syscalls = by_name.into_iter().map(rate).collect();
     sum.syscalls.sort_by(|a, b| b.per_s.total_cmp(&a.per_s));
     sum
-}
-
-fn is_sampled_and_mostly_seen(rows: &[&Row], busy_pct: f64) -> bool {
-    let quality = |row: &Row| {
-        row.syscalls_per_s
-            .as_ref()
-            .map_or(Quality::Partial, |rate| rate.quality)
-    };
-    let unseen = rows.iter().filter(|row| quality(row) == Quality::Partial);
-    rows.iter().any(|row| quality(row) == Quality::Sampled)
-        && unseen.filter_map(|row| number(&row.busy_pct)).sum::<f64>() <= MOSTLY_UNSEEN * busy_pct
 }
 
 fn sum_costs(rows: &[&Row], cost: fn(&Row) -> &Cost, busy_pct: f64) -> Cost {

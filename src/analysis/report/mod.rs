@@ -3,6 +3,7 @@
 mod build;
 mod group;
 mod pricing;
+mod sums;
 #[cfg(test)]
 mod tests;
 
@@ -16,7 +17,8 @@ use crate::cost::{Estimate, Workload};
 use crate::model::host::{KptiState, Tlb};
 use crate::model::reason::Reason;
 use crate::model::sample::{Identity, Scope, Source, WorkingSet};
-use crate::model::value::{Value, number};
+use crate::model::seen::Footprint;
+use crate::model::value::{Quality, Value, number};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
@@ -105,7 +107,11 @@ pub enum Subject {
 pub struct Process {
     pub who: Identity,
     pub exited: bool,
+    /// The part of its syscalls that was counted and not estimated, where that is known.
+    pub counted_syscalls_per_s: Option<f64>,
     pub io_bytes_per_s: Option<f64>,
+    pub io_quality: Quality,
+    pub footprint: Option<Footprint>,
     pub resident_bytes: Option<u64>,
     pub working_set: Option<WorkingSet>,
 }

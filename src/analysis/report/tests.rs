@@ -143,10 +143,17 @@ fn what_no_source_could_see_is_missing_and_not_zero() {
 
 #[test]
 fn a_sampled_sum_is_a_lower_bound_only_where_much_was_not_seen() {
-    for (unseen_cpu_pct, quality) in [(10.0, Quality::Sampled), (80.0, Quality::Partial)] {
+    for (unseen_cpu_pct, quality, per_s) in
+        [(10.0, Quality::Sampled, 5e5), (80.0, Quality::Partial, 4e3)]
+    {
         let mut seen = process(7, "server", 60.0, &[("read", 500_000)]);
         let mut unseen = process(8, "server", unseen_cpu_pct, &[]);
         (seen.syscall_quality, unseen.syscalls) = (Quality::Sampled, None);
+        let window_calls = process(0, "", 0.0, &[("read", 4_000)]).syscalls.unwrap();
+        seen.seen = Some(Box::new(crate::model::seen::Seen {
+            window_calls,
+            ..Default::default()
+        }));
         let mut windowed = sample(2, vec![seen, unseen]);
         windowed.probe.quality = Quality::Sampled;
         let found = report(&host(KptiState::On, true), &windowed);
@@ -158,6 +165,7 @@ fn a_sampled_sum_is_a_lower_bound_only_where_much_was_not_seen() {
                 ],
                 [quality; 2]
             );
+            assert_eq!(number(&row.syscalls_per_s), Some(per_s));
         }
     }
 }

@@ -68,6 +68,12 @@ pub struct Live {
     /// Sample even on a host with nohz_full or isolated CPUs, which each attach interrupts
     #[arg(long, conflicts_with = "exact")]
     pub cycle: bool,
+    /// Leave the hardware counters alone: no IPC, TLB walks or LLC hits
+    #[arg(long)]
+    pub no_pmu: bool,
+    /// Write changes of mode, and errors that it carries on after, to this file
+    #[arg(long, value_name = "FILE")]
+    pub log: Option<PathBuf>,
 }
 
 pub fn interval(text: &str) -> Result<Duration, String> {

@@ -31,6 +31,12 @@ pub struct Check {
     /// Read a mounted host or an unpacked sosreport
     #[arg(long, value_name = "DIR")]
     pub root: Option<PathBuf>,
+    /// Leave the hardware counters alone
+    #[arg(long)]
+    pub no_pmu: bool,
+    /// Write errors that it carries on after to this file
+    #[arg(long, value_name = "FILE")]
+    pub log: Option<PathBuf>,
     #[command(flatten)]
     pub profile: ProfileArg,
     /// The output format

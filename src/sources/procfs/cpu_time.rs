@@ -4,18 +4,38 @@
 use std::collections::BTreeMap;
 use std::{fs, io};
 
-use rustc_hash::FxHashMap;
-
-/// By CPU number, the share of an interval that the hypervisor took.
-pub type StolenShares = FxHashMap<u32, f64>;
-
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 struct Ticks {
-    /// Guest time is already in the kernel's user time.
+    /// The kernel counts guest time as user time too.
     user: u64,
+    guest: u64,
     kernel: u64,
     idle: u64,
     stolen: u64,
+}
+
+impl Ticks {
+    fn from_fields(fields: &[u64]) -> Self {
+        let [
+            user,
+            nice,
+            system,
+            idle,
+            iowait,
+            irq,
+            softirq,
+            steal,
+            guest,
+            guest_nice,
+        ] = std::array::from_fn(|at| fields.get(at).copied().unwrap_or(0));
+        Self {
+            user: user.saturating_add(nice),
+            guest: guest.saturating_add(guest_nice),
+            kernel: system.saturating_add(irq).saturating_add(softirq),
+            idle: idle.saturating_add(iowait),
+            stolen: steal,
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -28,7 +48,9 @@ pub struct CpuTimes {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct CpuShares {
     pub busy: f64,
+    /// Without the time spent running guests.
     pub user: f64,
+    pub guest: f64,
     pub stolen: f64,
 }
 
@@ -53,20 +75,7 @@ impl CpuTimes {
                 .split_ascii_whitespace()
                 .map_while(|field| field.parse().ok())
                 .collect();
-            let sum = |at: &[usize]| {
-                at.iter()
-                    .filter_map(|&at| fields.get(at))
-                    .fold(0u64, |sum, n| sum.saturating_add(*n))
-            };
-            times.cpus.insert(
-                cpu,
-                Ticks {
-                    user: sum(&[0, 1]),
-                    kernel: sum(&[2, 5, 6]),
-                    idle: sum(&[3, 4]),
-                    stolen: sum(&[7]),
-                },
-            );
+            times.cpus.insert(cpu, Ticks::from_fields(&fields));
         }
         times
     }
@@ -79,12 +88,16 @@ impl CpuTimes {
     pub fn shares_since(&self, earlier: &Self, cpu: u32) -> Option<CpuShares> {
         let (now, then) = (self.cpus.get(&cpu)?, earlier.cpus.get(&cpu)?);
         // iowait, and steal on some hypervisors, can run backwards.
-        let moved = |field: fn(&Ticks) -> u64| field(now).saturating_sub(field(then)) as f64;
-        let (user, kernel, stolen) = (moved(|t| t.user), moved(|t| t.kernel), moved(|t| t.stolen));
-        let all = (user + kernel + stolen + moved(|t| t.idle)).max(1.0);
+        let user = now.user.saturating_sub(then.user) as f64;
+        let guest = (now.guest.saturating_sub(then.guest) as f64).min(user);
+        let kernel = now.kernel.saturating_sub(then.kernel) as f64;
+        let stolen = now.stolen.saturating_sub(then.stolen) as f64;
+        let idle = now.idle.saturating_sub(then.idle) as f64;
+        let all = (user + kernel + stolen + idle).max(1.0);
         Some(CpuShares {
             busy: (user + kernel) / all,
-            user: user / all,
+            user: (user - guest) / all,
+            guest: guest / all,
             stolen: stolen / all,
         })
     }
@@ -109,7 +122,8 @@ mod tests {
             after.shares_since(&before, 3),
             Some(CpuShares {
                 busy: 0.5,
-                user: 0.3,
+                user: 0.05,
+                guest: 0.25,
                 stolen: 0.1
             })
         );

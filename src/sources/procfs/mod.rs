@@ -1,7 +1,10 @@
 //! What /proc tells, to any user.
 
 pub mod cpu_time;
+pub mod descriptions;
+pub mod details;
 pub mod interrupts;
 pub mod pid_files;
+pub mod poller;
 pub mod tracers;
 pub mod working_set;

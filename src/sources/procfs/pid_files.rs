@@ -53,7 +53,10 @@ fn read_small(path: &str) -> Option<Vec<u8>> {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stat {
     pub name: String,
-    pub is_zombie: bool,
+    /// Every thread has ended, or the last is ending.
+    pub has_ended: bool,
+    /// The main thread has ended and others run on, so its own files are empty.
+    pub is_headless: bool,
     pub parent: u32,
     pub kernel_thread: bool,
     pub faults: u64,
@@ -74,6 +77,7 @@ impl Stat {
     }
 
     fn parse(line: &[u8]) -> Option<Self> {
+        const EXITING_FLAG: u64 = 0x4;
         const KERNEL_THREAD_FLAG: u64 = 0x20_0000;
         // The name can hold ") ", so it ends at the last bracket.
         let (open, close) = (
@@ -86,9 +90,11 @@ impl Stat {
             .collect();
         // Numbered as in proc(5).
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        let is_leaving = matches!(*fields.first()?, "Z" | "X") || field(9)? & EXITING_FLAG != 0;
         Some(Self {
             name: text_from_bytes(line.get(open + 1..close)?),
-            is_zombie: matches!(*fields.first()?, "Z" | "X") && field(20)? <= 1,
+            has_ended: is_leaving && field(20)? <= 1,
+            is_headless: is_leaving && field(20)? > 1,
             parent: field(4)? as u32,
             kernel_thread: field(9)? & KERNEL_THREAD_FLAG != 0,
             faults: field(10)?.saturating_add(field(12)?),
@@ -103,15 +109,15 @@ impl Stat {
     }
 }
 
-/// The numbers on two `key: number` lines of a file.
+/// The number on a `key: number` line of a file.
+fn number_at(text: &[u8], key: &str) -> Option<u64> {
+    let mut lines = text.rsplit(|byte| *byte == b'\n');
+    let value = lines.find_map(|line| line.strip_prefix(key.as_bytes()))?;
+    str::from_utf8(value).ok()?.trim().parse().ok()
+}
+
 fn numbers_at(text: &[u8], keys: [&str; 2]) -> Option<[u64; 2]> {
-    let value = |key: &str| {
-        let line = text
-            .rsplit(|byte| *byte == b'\n')
-            .find_map(|line| line.strip_prefix(key.as_bytes()))?;
-        str::from_utf8(line).ok()?.trim().parse().ok()
-    };
-    Some([value(keys[0])?, value(keys[1])?])
+    Some([number_at(text, keys[0])?, number_at(text, keys[1])?])
 }
 
 /// /proc/PID/status counts the main thread's switches only, so each thread is asked.
@@ -160,16 +166,30 @@ pub fn reaped_io_calls(own_pid: u32) -> Option<[u64; 2]> {
 
 /// The process that a thread belongs to; a process's own pid gives itself.
 pub fn process_of(tid: u32) -> Option<u32> {
-    Some(
-        numbers_at(
-            &read_small(&format!("/proc/{tid}/status"))?,
-            ["Tgid:", "Tgid:"],
-        )?[0] as u32,
-    )
+    Some(number_at(&read_small(&format!("/proc/{tid}/status"))?, "Tgid:")? as u32)
+}
+
+/// Whether /proc is mounted with hidepid, and this user is not exempt.
+pub fn hides_processes() -> bool {
+    Stat::of_process(1).is_none()
 }
 
 pub fn is_running(pid: u32) -> bool {
-    Stat::of_process(pid).is_some_and(|stat| !stat.is_zombie)
+    Stat::of_process(pid).is_some_and(|stat| !stat.has_ended)
+}
+
+/// A thread that is still running, whose files describe the process.
+pub fn live_thread(pid: u32, stat: &Stat) -> u32 {
+    if !stat.is_headless {
+        return pid;
+    }
+    tids(pid).into_iter().find(|tid| *tid != pid).unwrap_or(pid)
+}
+
+pub fn has_seccomp_filter(pid: u32, tid: u32) -> bool {
+    const FILTER_MODE: u64 = 2;
+    let status = read_small(&format!("/proc/{pid}/task/{tid}/status")).unwrap_or_default();
+    number_at(&status, "Seccomp:") == Some(FILTER_MODE)
 }
 
 fn numbered_entries(folder: &str) -> Vec<u32> {
@@ -205,9 +225,9 @@ pub fn newest_pid() -> Option<u32> {
         .ok()
 }
 
-/// A process's distinct cgroup paths, with the one that names it best first.
-pub fn cgroups(pid: u32) -> Vec<String> {
-    read_small(&format!("/proc/{pid}/cgroup"))
+/// A thread's distinct cgroup paths, with the one that names it best first.
+pub fn cgroups(tid: u32) -> Vec<String> {
+    read_small(&format!("/proc/{tid}/cgroup"))
         .map(|text| parse_cgroups(&text_from_bytes(&text)))
         .unwrap_or_default()
 }

@@ -47,7 +47,7 @@ pub fn find() -> Vec<String> {
     found.extend(traces_us.then(|| "a debugger or strace on kptitop itself".to_owned()));
     for pid in pid_files::all_pids() {
         let Some(stat) =
-            Stat::of_process(pid).filter(|stat| !stat.kernel_thread && !stat.is_zombie)
+            Stat::of_process(pid).filter(|stat| !stat.kernel_thread && !stat.has_ended)
         else {
             continue;
         };

@@ -2,6 +2,7 @@
 //! with the process. aya's loader would do this too, but it parses the kernel's BTF first, which
 //! takes 40 ms and 22 MB, and it has no batched reads.
 
+mod alarm;
 mod map;
 
 use std::ffi::CStr;
@@ -10,6 +11,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_insn, bpf_prog_type};
 
+pub use alarm::Alarm;
 pub use map::{Map, PerCpuArray, possible_cpus};
 
 use super::checked;

@@ -1,0 +1,197 @@
+//! Tallies clock samples by process: how much of its time is in syscalls, and on how many pages.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+
+use crate::model::observation::{ClockSample, ObservedProcess, Watching};
+use crate::model::seen::{ClockCounts, Footprint};
+
+const SAMPLES_KEPT: usize = 2000;
+const FORGET_AFTER_INTERVALS: u32 = 60;
+const PAGE_SHIFT: u32 = 12;
+
+/// What an interval's samples say of one process.
+#[derive(Clone, Copy, Default)]
+pub struct Tallied {
+    pub samples: u64,
+    pub counts: ClockCounts,
+    pub footprint: Option<Footprint>,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    /// The low bits of the page's number, which tell pages apart well enough.
+    page: u32,
+    in_kernel: bool,
+    at_return: bool,
+}
+
+#[derive(Default)]
+struct History {
+    latest: VecDeque<Place>,
+    this_interval: Tallied,
+    was_calling: bool,
+    intervals_unsampled: u32,
+}
+
+#[derive(Default)]
+pub struct ClockTally {
+    by_pid: FxHashMap<u32, History>,
+}
+
+impl ClockTally {
+    pub fn add(&mut self, sample: ClockSample, watching: Option<Watching>) {
+        let history = self.by_pid.entry(sample.pid).or_default();
+        let counts = &mut history.this_interval.counts;
+        history.this_interval.samples += 1;
+        match watching {
+            Some(Watching::Window) => {
+                counts.window_samples += 1;
+                counts.window_calling += u32::from(sample.calling);
+                // Much of a window is the probe's own code.
+                return;
+            }
+            Some(Watching::Unbroken) => {}
+            None => {
+                counts.samples += 1;
+                counts.calling += u32::from(sample.calling);
+                counts.calling_again += u32::from(sample.calling && history.was_calling);
+            }
+        }
+        history.was_calling = sample.calling;
+        if history.latest.len() == SAMPLES_KEPT {
+            history.latest.pop_front();
+        }
+        history.latest.push_back(Place {
+            page: (sample.address >> PAGE_SHIFT) as u32,
+            in_kernel: sample.in_kernel,
+            at_return: sample.calling && !sample.in_kernel,
+        });
+    }
+
+    /// Ends the interval, and returns the tallies by place in `processes`. Samples carry only a
+    /// pid, so where it ran several programs they go to the one that ran longest.
+    pub fn take_interval(&mut self, processes: &[ObservedProcess]) -> FxHashMap<usize, Tallied> {
+        let mut places: FxHashMap<u32, usize> = FxHashMap::default();
+        for (place, process) in processes.iter().enumerate() {
+            if self.by_pid.contains_key(&process.who.pid) && !process.who.pid_is_hosts {
+                let longest = places.entry(process.who.pid).or_insert(place);
+                if process.traced.account().cpu_ns >= processes[*longest].traced.account().cpu_ns {
+                    *longest = place;
+                }
+            }
+        }
+        let mut tallies = FxHashMap::default();
+        self.by_pid.retain(|pid, history| {
+            let mut tallied = std::mem::take(&mut history.this_interval);
+            history.intervals_unsampled = if tallied.samples == 0 {
+                history.intervals_unsampled + 1
+            } else {
+                0
+            };
+            let Some(&place) = places.get(pid) else {
+                return history.intervals_unsampled < FORGET_AFTER_INTERVALS;
+            };
+            if processes[place].started {
+                let of_earlier_program = history
+                    .latest
+                    .len()
+                    .saturating_sub(tallied.samples as usize);
+                history.latest.drain(..of_earlier_program);
+            }
+            tallied.footprint = footprint(&history.latest);
+            tallies.insert(place, tallied);
+            processes[place].ending.is_none()
+                && history.intervals_unsampled < FORGET_AFTER_INTERVALS
+        });
+        tallies
+    }
+}
+
+fn footprint(places: &VecDeque<Place>) -> Option<Footprint> {
+    let user = Pages::of(places, false);
+    let kernel = Pages::of(places, true);
+    (!places.is_empty()).then(|| Footprint {
+        samples: places.len() as u32,
+        in_kernel: places.iter().filter(|place| place.in_kernel).count() as u32,
+        at_return: places.iter().filter(|place| place.at_return).count() as u32,
+        user_pages: user.distinct,
+        kernel_pages: kernel.distinct,
+        user_pages_once: user.once,
+        kernel_pages_once: kernel.once,
+        user_spread: user.spread,
+        kernel_spread: kernel.spread,
+    })
+}
+
+struct Pages {
+    distinct: u32,
+    once: u32,
+    spread: f32,
+}
+
+impl Pages {
+    fn of(places: &VecDeque<Place>, in_kernel: bool) -> Self {
+        let mut hits: FxHashMap<u32, u32> = FxHashMap::default();
+        for place in places.iter().filter(|place| place.in_kernel == in_kernel) {
+            *hits.entry(place.page).or_default() += 1;
+        }
+        let all_hits: u32 = hits.values().sum();
+        let shares = hits
+            .values()
+            .map(|hits| f64::from(*hits) / f64::from(all_hits));
+        let entropy: f64 = shares.map(|share| -share * share.ln()).sum();
+        Self {
+            distinct: hits.len() as u32,
+            once: hits.values().filter(|hits| **hits == 1).count() as u32,
+            spread: if hits.is_empty() {
+                0.0
+            } else {
+                entropy.exp() as f32
+            },
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_footprint_counts_pages_on_each_side_of_the_kernel() {
+        let mut tally = ClockTally::default();
+        for (page, in_kernel, calling) in [
+            (1, false, true),
+            (1, false, false),
+            (2, false, false),
+            (2, false, false),
+            (9, true, true),
+        ] {
+            tally.add(
+                ClockSample {
+                    address: page << PAGE_SHIFT,
+                    in_kernel,
+                    calling,
+                    ..ClockSample::default()
+                },
+                None,
+            );
+        }
+        let found = tally.take_interval(&[ObservedProcess::default()])[&0]
+            .footprint
+            .unwrap();
+        let expected = Footprint {
+            samples: 5,
+            in_kernel: 1,
+            at_return: 1,
+            user_pages: 2,
+            kernel_pages: 1,
+            user_pages_once: 0,
+            kernel_pages_once: 1,
+            user_spread: 2.0,
+            kernel_spread: 1.0,
+        };
+        assert_eq!(found, expected);
+    }
+}

@@ -1,0 +1,8 @@
+//! The sources that `perf_event_open` gives.
+
+pub mod clock;
+pub mod group;
+pub mod pmu;
+pub mod software;
+mod tracefs;
+pub mod tracepoint;

@@ -183,7 +183,10 @@ impl Governor {
             Mode::Window { .. } => self.planner.note_window(windowed_s, elapsed_s),
             Mode::Waiting { .. } | Mode::Parked(_) => {}
         }
-        let plan = self.plan_window(now);
+        // A window keeps the gap that was planned with it, so that the two make one period.
+        if !matches!(self.mode, Mode::Window { .. }) {
+            self.plan = self.plan_window(now);
+        }
         let credit_s = self.budget.credit_s();
         let is_counting = matches!(self.mode, Mode::Counting(_));
         let events_part = self.budget.recent_share(Instrument::Events) / self.budget.share();
@@ -200,12 +203,9 @@ impl Governor {
             events_are_dear: events_part > SHED_WHEN_SHORT_ABOVE,
             interval_is_ending: news.interval_is_ending,
             may_attach: news.may_attach,
-            window: plan.window,
-            gap: plan.gap,
+            window: self.plan.window,
+            gap: self.plan.gap,
         });
-        if !matches!(self.mode, Mode::Window { .. }) {
-            self.plan = plan;
-        }
         self.mode = if news.switch_hook_gave_up {
             next.with_events(Events::Shed)
         } else {

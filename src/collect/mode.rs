@@ -50,7 +50,7 @@ pub struct Situation {
     pub interval_is_ending: bool,
     /// No other kptitop has a window open.
     pub may_attach: bool,
-    /// The length of the next window, and of the gap before it.
+    /// The length of the next window, and of the gap after it.
     pub window: Duration,
     pub gap: Duration,
 }

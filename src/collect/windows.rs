@@ -1,4 +1,4 @@
-//! How long the next window should be, and how long the gap before it.
+//! How long the next window should be, and how long the gap after it.
 
 use std::time::Duration;
 

@@ -117,6 +117,13 @@ fn the_stored_sample_of_version_1_still_opens_whole() {
 }
 
 #[test]
+fn a_section_from_a_later_release_is_skipped() {
+    let mut bytes = encode_sample(&numbered(0)).unwrap();
+    values::put(&mut bytes, ("from the future", vec![1_u8, 2, 3])).unwrap();
+    assert_eq!(decode_sample(&bytes).unwrap(), numbered(0));
+}
+
+#[test]
 fn after_a_cut_at_any_byte_every_complete_sample_opens() {
     let (bytes, ends) = recorded((0..3).map(numbered));
     for len in 0..bytes.len() {

@@ -217,6 +217,7 @@ impl Session {
             request,
             &self.news,
         )?);
+        self.request(Request::Lend(BORROWED_SHARE));
         Ok(())
     }
 
@@ -229,6 +230,7 @@ impl Session {
 
     fn show_capture(&mut self, result: Result<Box<Capture>, Reason>) {
         self.capture = None;
+        self.request(Request::Lend(0.0));
         let app = &mut self.app;
         match result {
             Ok(capture) => app.stacks.show(&app.host, &app.model, *capture),

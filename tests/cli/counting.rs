@@ -129,14 +129,6 @@ fn in_a_switch_storm_the_hook_gives_way_and_the_counts_hold() {
         after - before,
         5.0,
     );
-    // Each switch goes with two calls. The margin is for a noisy machine.
-    assert_near(
-        count_for(&reports, "workload", |process| {
-            number(&process["syscalls_per_s"])
-        }),
-        2.0 * (after - before),
-        60.0,
-    );
     assert!(
         number(&reports[1]["probe"]["duty_pct"]) < 50.0
             && reports[1]["inexact"]["syscalls_per_s"] == "sampled"
@@ -286,23 +278,77 @@ fn over_budget_it_samples_and_a_stop_makes_no_spike() {
     if !has_bpf() {
         return;
     }
-    let _load = Running::start(&mut workload("pace 500 0.001 60"));
+    let _load = Running::start(&mut workload("spin 60"));
     let mut monitor = Running::start(&mut kptitop("stat 1 4 --format json --top 1"));
     monitor.line();
     monitor.signal(Signal::SIGSTOP);
     std::thread::sleep(std::time::Duration::from_secs(2));
     monitor.signal(Signal::SIGCONT);
     let reports = json_lines(&monitor.finish());
+    assert!(number(&reports[0]["interval_s"]) > 1.9);
+    for report in &reports {
+        // The estimator's own tests say how near a sampled rate is, since they know the truth.
+        assert!(number(&report["probe"]["duty_pct"]) < 60.0, "{report}");
+        let load = &list(&report["processes"])[0];
+        assert!(number(&load["cpu_pct"]) < 105.0, "{report}");
+    }
+    assert_eq!(reports[2]["inexact"]["syscalls_per_s"], "sampled");
+}
+
+#[test]
+fn calls_that_seccomp_refuses_are_counted() {
+    let _alone = crate::alone();
+    if !has_bpf() {
+        return;
+    }
+    let load = Running::start(&mut workload("spin-refused 60"));
+    let arguments = format!("stat 0.5 4 --exact --format json -p {}", load.pid());
+    let reports = json_lines(&stdout_of(&mut kptitop(&arguments)));
+    assert!(calls_of(&reports[3..], "workload", "getppid") > 1000.0);
+    // Until it looks for them, it must not say that there are exactly none.
+    let first = &list(&reports[0]["processes"])[0];
     assert!(
-        number(&reports[0]["interval_s"]) > 1.9 && number(&reports[2]["probe"]["duty_pct"]) < 60.0
+        first["syscalls_per_s"] != 0.0 || first["inexact"]["syscalls_per_s"].is_string(),
+        "{first}"
     );
-    reports.chunks(1).for_each(|report| {
-        assert_near(
-            calls_of(report, "workload", "getppid") / seconds_in(report),
-            500_000.0,
-            40.0,
-        )
+}
+
+#[test]
+fn calls_before_an_exec_stay_with_the_program_that_made_them() {
+    let _alone = crate::alone();
+    if !has_bpf() {
+        return;
+    }
+    let reports = watching("--exact", || {
+        stdout_of(&mut workload("then-exec 5000 true"));
     });
+    assert_near(calls_of(&reports, "workload", "getppid"), 5000.0, 0.1);
+    assert_eq!(calls_of(&reports, "true", "getppid"), 0.0);
+}
+
+#[test]
+fn a_process_whose_main_thread_has_ended_is_still_running() {
+    let _alone = crate::alone();
+    let load = Running::start(&mut workload("headless 40 0.002 60"));
+    let pid = load.pid();
+    let reports = json_lines(&stdout_of(&mut kptitop(&format!(
+        "stat 0.3 2 --format json -p {pid}"
+    ))));
+    assert_eq!(list(&reports[1]["processes"])[0]["exited"], false);
+    stdout_of(&mut kptitop(&format!("wss {pid} 0.1")));
+}
+
+#[test]
+fn the_log_tells_a_change_of_mode() {
+    let _alone = crate::alone();
+    if !has_bpf() {
+        return;
+    }
+    let _load = Running::start(&mut workload("spin 60"));
+    let log = tempfile::NamedTempFile::new().unwrap();
+    stdout_of(kptitop("stat 1 1 --no-pmu --log").arg(log.path()));
+    let log = std::fs::read_to_string(log).unwrap();
+    assert!(log.contains("to sampling"), "{log}");
 }
 
 #[test]

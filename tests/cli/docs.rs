@@ -1,5 +1,6 @@
 //! Every `kptitop` example in the docs runs.
 
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 
 use nix::sys::signal::Signal;
@@ -77,13 +78,15 @@ fn every_example_runs() {
         while running.0.try_wait().unwrap().is_none() && start.elapsed().as_millis() < 1300 {
             std::thread::sleep(std::time::Duration::from_millis(20));
         }
-        if running.0.try_wait().unwrap().is_none() {
+        let was_stopped = running.0.try_wait().unwrap().is_none();
+        if was_stopped {
             running.signal(Signal::SIGTERM);
         }
-        let code = running.0.wait().unwrap().code();
+        let status = running.0.wait().unwrap();
+        let obeyed = status.signal() == Some(Signal::SIGTERM as i32) || status.code() == Some(143);
         assert!(
-            matches!(code, None | Some(0 | 143)),
-            "kptitop{arguments} exits with {code:?}"
+            status.success() || (was_stopped && obeyed),
+            "kptitop{arguments} ends with {status}"
         );
     }
 }

@@ -131,3 +131,18 @@ fn kill_9_takes_the_watched_command_with_it() {
     drop(running);
     wait_until_gone(command);
 }
+
+#[test]
+fn a_signal_ends_it_while_nobody_reads_its_output() {
+    let _alone = crate::alone();
+    for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
+        let mut running = Running::start(&mut kptitop("stat 10ms --format json"));
+        let wchan = format!("/proc/{}/wchan", running.pid());
+        wait_for("a full pipe", || {
+            let waits_in = std::fs::read_to_string(&wchan).unwrap();
+            waits_in.contains("pipe_w").then_some(())
+        });
+        running.signal(signal);
+        wait_for("kptitop to exit", || running.0.try_wait().unwrap());
+    }
+}

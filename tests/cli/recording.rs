@@ -149,3 +149,21 @@ fn a_frame_that_claims_gigabytes_is_refused_under_a_memory_cap() {
     assert!(capped.status.code() == Some(1) && text(&capped.stderr).contains("limit of 16 MiB"));
     assert_eq!(text(&capped.stdout).lines().count(), 3);
 }
+
+#[test]
+fn a_recording_lasts_as_long_as_asked_and_keeps_its_last_part_interval() {
+    let _alone = crate::alone();
+    let folder = tempfile::tempdir().unwrap();
+    let replayed = |file: &Path| json_lines(&stdout_of(kptitop("replay --format json").arg(file)));
+    let timed = folder.path().join("timed");
+    stdout_of(kptitop("record -d 10 --duration 0.4").arg(&timed));
+    assert!((0.4..9.0).contains(&seconds_in(&replayed(&timed))));
+
+    let stopped = folder.path().join("stopped");
+    let mut recording = Running::start(kptitop("record -d 60").arg(&stopped));
+    wait_for("the file", || stopped.exists().then_some(()));
+    std::thread::sleep(std::time::Duration::from_millis(200));
+    recording.signal(nix::sys::signal::Signal::SIGINT);
+    assert!(recording.0.wait().unwrap().success());
+    assert_eq!(replayed(&stopped).len(), 1);
+}

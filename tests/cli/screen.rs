@@ -131,7 +131,7 @@ fn keys_and_clicks_walk_through_the_views() {
     terminal.press("y", "on huge pages");
     terminal.press("4", "write");
     terminal.press("/write\r\r", "Processes that call write");
-    terminal.press("\t", "no PCID (published)");
+    terminal.press("\t", "no PCID");
     terminal.press("\x1b[<0;56;4M", "Huge pages");
     terminal.press("?", "choose a view");
     terminal.press("\x1b[F", "TOP CALLER");

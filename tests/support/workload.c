@@ -163,6 +163,68 @@ static void sleepers(void)
 	sleep_until(number(1));
 }
 
+// COUNT SECONDS: children that each wake once a second, at their own moment, for ten calls.
+static void crowd(void)
+{
+	for (long at = 0; at < number(0); at++) {
+		if (fork() == 0) {
+			prctl(PR_SET_PDEATHSIG, SIGKILL);
+			for (double next = (long)now() + 1 + at / number(0);; next++) {
+				sleep_until(next);
+				null_calls(10);
+			}
+		}
+	}
+	puts("ready");
+	fflush(stdout);
+	sleep_until(number(1));
+}
+
+// SECONDS: always busy, with calls in the first tenth of each half second. Prints their rate.
+static void mixed(void)
+{
+	long calls = 0;
+	for (double time = 0; time < number(0); time = now()) {
+		if (time * 2 - (long)(time * 2) < 0.1) {
+			null_calls(10);
+			calls += 10;
+		}
+	}
+	printf("%.0f\n", calls / now());
+}
+
+// FIRST SECONDS: getppid flat out for the first seconds, and getuid after them.
+static void phases(void)
+{
+	while (now() < number(0))
+		null_calls(1000);
+	while (now() < number(1))
+		for (int call = 0; call < 1000; call++)
+			syscall(SYS_getuid);
+}
+
+// CALLS COMMAND...: makes calls, and then becomes the command.
+static void then_exec(void)
+{
+	null_calls(number(0));
+	execvp(args[1], args + 1);
+	exit(127);
+}
+
+static void *pace_in_thread(void *unused)
+{
+	pace();
+	return unused;
+}
+
+// As for pace, in a thread that outlives the main one.
+static void headless(void)
+{
+	pthread_t thread;
+	pthread_create(&thread, NULL, pace_in_thread, NULL);
+	pthread_exit(NULL);
+}
+
 // NAME CALLS: makes calls under that name.
 static void named(void)
 {
@@ -187,19 +249,32 @@ static void writes(void)
 			written += write(sink, bytes, number(0));
 }
 
-// bpf|perf COMMAND...: runs it under a seccomp filter that refuses that syscall.
-static void refuse(void)
+static void refuse_syscall(int refused)
 {
 	struct sock_filter filter[] = {
 		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
-		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, strcmp(args[0], "bpf") ? SYS_perf_event_open : SYS_bpf, 0, 1),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, refused, 0, 1),
 		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
 		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
 	};
 	prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-	if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){ 4, filter }) == 0)
-		execvp(args[1], args + 1);
+	if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){ 4, filter }))
+		exit(126);
+}
+
+// bpf|perf COMMAND...: runs it under a seccomp filter that refuses that syscall.
+static void refuse(void)
+{
+	refuse_syscall(strcmp(args[0], "bpf") ? SYS_perf_event_open : SYS_bpf);
+	execvp(args[1], args + 1);
 	exit(126);
+}
+
+// As for spin, with calls that seccomp refuses.
+static void spin_refused(void)
+{
+	refuse_syscall(SYS_getppid);
+	spin();
 }
 
 // CAPABILITIES COMMAND...: runs it as user 1000, with only these capability numbers ("38,39" or "").
@@ -227,6 +302,8 @@ int main(int count, char **words)
 		{ "pace", 3, pace }, { "spin", 1, spin }, { "threads", 2, threads }, { "ping-pong", 1, ping_pong },
 		{ "only-fault", 2, only_fault }, { "forks", 2, forks }, { "sleepers", 2, sleepers },
 		{ "named", 2, named }, { "numbers", 2, numbers }, { "writes", 3, writes },
+		{ "crowd", 2, crowd }, { "mixed", 1, mixed }, { "phases", 2, phases },
+		{ "then-exec", 2, then_exec }, { "headless", 3, headless }, { "spin-refused", 1, spin_refused },
 		{ "refuse", 2, refuse }, { "as-user", 2, as_user },
 	};
 	args = words + 2;

@@ -60,11 +60,13 @@ pub fn total_syscalls(rows: &[&Row], of_cpus: Value, sample: &Sample) -> Value {
         && of_processes
             .as_ref()
             .is_ok_and(|sum| sum.quality == Quality::Partial);
+    // A version 1 recording lacks the counts that a lower bound on sampled figures is made of.
+    let lacks_counts = sample.probe.quality == Quality::Sampled && sample.sampling.is_none();
     let sum = match of_cpus {
         _ if is_chosen => of_processes?,
         Err(why) if rows.is_empty() => return Err(why),
         Err(_) => short_of_whole(of_processes?),
-        Ok(_) if falls_short => of_processes?,
+        Ok(_) if falls_short && !lacks_counts => of_processes?,
         Ok(sum) if sample.probe.quality == Quality::Sampled => Measured {
             quality: Quality::Sampled,
             ..sum

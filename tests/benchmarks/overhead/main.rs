@@ -4,7 +4,9 @@
 #[path = "../../support/mod.rs"]
 mod support;
 
+mod budget;
 mod monitors;
+mod rates;
 mod slowdown;
 mod stacks;
 
@@ -31,59 +33,55 @@ fn cpu_time_s(pid: u32) -> f64 {
     Duration::from(clock.now().unwrap()).as_secs_f64()
 }
 
+/// The share of a CPU that a process takes, in percent.
+fn cpu_pct_over(seconds: u64, pid: u32) -> f64 {
+    let start = Instant::now();
+    let before_s = cpu_time_s(pid);
+    sleep(Duration::from_secs(seconds));
+    100.0 * (cpu_time_s(pid) - before_s) / start.elapsed().as_secs_f64()
+}
+
+fn peak_mb(pid: u32) -> f64 {
+    status_field(pid, "VmHWM").unwrap() * 1024.0 / 1e6
+}
+
 fn own_cost() {
-    for processes in [0, 10_000] {
-        let mut sleepers = Running::start(&mut workload(&format!("sleepers {processes} 999")));
-        sleepers.line();
-        println!(
-            "\nWith {processes} extra processes\n\n| monitor | CPU | peak resident |\n|---|---|---|"
-        );
-        for monitor in monitors().iter().skip(1) {
-            let watching = monitor.start();
-            let (pid, start) = (watching.process.pid(), Instant::now());
-            let before_s = cpu_time_s(pid);
-            sleep(Duration::from_secs(5));
-            let cpu_pct = 100.0 * (cpu_time_s(pid) - before_s) / start.elapsed().as_secs_f64();
-            println!(
-                "| {} | {cpu_pct:.2}% | {:.1} MB |",
-                monitor.name,
-                status_field(pid, "VmHWM").unwrap() * 1024.0 / 1e6
-            );
-            watching.stop();
-        }
+    println!("\nOn an idle host\n\n| monitor | CPU | peak resident |\n|---|---|---|");
+    for monitor in monitors().iter().skip(1) {
+        let watching = monitor.start();
+        let pid = watching.process.pid();
+        let cpu_pct = cpu_pct_over(4, pid);
+        println!("| {} | {cpu_pct:.2}% | {:.1} MB |", monitor.name, peak_mb(pid));
+        watching.stop();
     }
 }
 
-fn sampled_rates() {
-    println!(
-        "\nSampled rates over 20 s\n\n| workload | true rate | error | duty | probe's own cost |\n|---|---|---|---|---|"
-    );
-    for (name, arguments, known_per_s) in [
-        ("paced", "pace 500 0.001 99", Some(5e5)),
-        ("bursts", "pace 200000 1 99", Some(2e5)),
-        ("saturated", "spin 20.2", None),
-    ] {
-        let mut load = Running::start(&mut pinned(WORK_CPU, &workload(arguments)));
-        let reports = json_lines(&stdout_of(&mut pinned(
-            0,
-            &kptitop("stat 1 20 --format json"),
-        )));
-        // The machine's speed drifts by more than the probe slows the loop, so its own count is the best truth.
-        let true_per_s = known_per_s.unwrap_or_else(|| load.line().trim().parse().unwrap());
-        let error_pct = 100.0
-            * (calls_of(&reports, "workload", "getppid") / seconds_in(&reports) / true_per_s - 1.0);
-        let mean = |field: &str| {
-            reports
+fn crowds() {
+    println!("\nProcesses that each wake once a second, for 11 calls\n");
+    println!("| processes | monitor | CPU | peak resident | longest interval | error in the total |");
+    println!("|---|---|---|---|---|---|");
+    for processes in [10_000, 20_000] {
+        let mut crowd = Running::start(&mut workload(&format!("crowd {processes} 999")));
+        crowd.line();
+        for name in ["kptitop", "top"] {
+            let watching = Monitor::named(name).start();
+            let pid = watching.process.pid();
+            sleep(Duration::from_secs(2));
+            let cpu_pct = cpu_pct_over(8, pid);
+            print!("| {processes} | {name} | {cpu_pct:.1}% | {:.0} MB |", peak_mb(pid));
+            let reports = json_lines(&watching.stop().join("\n"));
+            let Some(settled) = reports.get(2..) else {
+                println!(" | |");
+                continue;
+            };
+            let longest_s = settled
                 .iter()
-                .map(|report| number(&report["probe"][field]))
-                .sum::<f64>()
-                / reports.len() as f64
-        };
-        println!(
-            "| {name} | {true_per_s:.0}/s | {error_pct:+.1}% | {:.1}% | {:.2}% |",
-            mean("duty_pct"),
-            mean("overhead_pct")
-        );
+                .map(|report| number(&report["interval_s"]))
+                .fold(0.0, f64::max);
+            let error = rates::host_calls_per_s(settled) / (11.0 * f64::from(processes)) - 1.0;
+            let marked = &settled[0]["inexact"]["syscalls_per_s"];
+            println!(" {longest_s:.2} s | {:+.0}%, marked {marked} |", 100.0 * error);
+        }
     }
 }
 
@@ -135,16 +133,20 @@ fn main() {
         .filter(|argument| !argument.starts_with('-'))
         .collect();
     let rounds = std::env::var("ROUNDS").map_or(6, |rounds| rounds.parse().unwrap());
-    let parts: [(&str, &dyn Fn()); 6] = [
+    let parts: [(&str, &dyn Fn()); 9] = [
+        ("budget", &|| budget::felt_and_shown(rounds)),
+        ("command", &budget::short_command),
         ("loop", &|| slowdown::syscall_loop(rounds)),
         ("redis", &|| slowdown::redis(rounds)),
         ("own", &own_cost),
-        ("rates", &sampled_rates),
+        ("crowd", &crowds),
+        ("rates", &rates::sampled_rates),
         ("storm", &fork_storm),
         ("stacks", &|| stacks::capturing(rounds)),
     ];
-    parts
-        .iter()
-        .filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|part| part == name))
-        .for_each(|(_, run)| run());
+    for (name, run) in parts {
+        if wanted.is_empty() || wanted.iter().any(|part| part == name) {
+            run();
+        }
+    }
 }

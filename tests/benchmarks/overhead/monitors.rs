@@ -59,6 +59,10 @@ pub struct Watching {
 }
 
 impl Monitor {
+    pub fn named(name: &str) -> Self {
+        monitors().into_iter().find(|it| it.name == name).unwrap()
+    }
+
     /// Returns once it has settled. It runs in a private mount namespace, since the peers need
     /// tracefs and the host may not have it mounted.
     pub fn start(&self) -> Watching {

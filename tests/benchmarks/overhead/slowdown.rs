@@ -3,13 +3,14 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::{Command, Stdio};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use crate::monitors::{Monitor, monitors};
 use crate::support::*;
-use crate::{WORK_CPU, pin_this_thread};
+use crate::WORK_CPU;
+use crate::budget::{Work, null_calls, with_error};
 
 /// Short, because the machine's speed drifts from one second to the next.
 const RUN: Duration = Duration::from_secs(1);
@@ -52,20 +53,14 @@ fn interleaved(rounds: usize, work_done: impl Fn() -> u64) -> Vec<(Monitor, Vec<
     results
 }
 
-fn mean(values: impl Iterator<Item = f64>) -> f64 {
+pub fn mean(values: impl Iterator<Item = f64>) -> f64 {
     let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
     sum / count
 }
 
-/// A mean and its standard error. A median would hide a cost that comes in rare lumps.
 fn change(runs: &[Run], ratio: fn(&Run) -> f64) -> String {
-    let middle = mean(runs.iter().map(ratio));
-    let variance = mean(runs.iter().map(|run| (ratio(run) - middle).powi(2)));
-    format!(
-        "{:+.1}% ± {:.1}",
-        100.0 * (middle - 1.0),
-        100.0 * (variance / (runs.len() - 1) as f64).sqrt()
-    )
+    let changes_pct: Vec<f64> = runs.iter().map(|run| 100.0 * (ratio(run) - 1.0)).collect();
+    with_error(&changes_pct)
 }
 
 fn unwatched_per_s(results: &[(Monitor, Vec<Run>)]) -> f64 {
@@ -78,20 +73,8 @@ fn unwatched_per_s(results: &[(Monitor, Vec<Run>)]) -> f64 {
 }
 
 pub fn syscall_loop(rounds: usize) {
-    let (calls, done) = (AtomicU64::new(0), AtomicBool::new(false));
-    let results = std::thread::scope(|scope| {
-        scope.spawn(|| {
-            pin_this_thread(WORK_CPU);
-            while !done.load(Relaxed) {
-                (0..1000).for_each(|_| _ = nix::unistd::getppid());
-                calls.fetch_add(1000, Relaxed);
-            }
-        });
-        let results = scope
-            .spawn(|| interleaved(rounds, || calls.load(Relaxed)))
-            .join();
-        done.store(true, Relaxed);
-        results.unwrap()
+    let results = Work::during(null_calls, |work| {
+        interleaved(rounds, || work.done.load(Relaxed))
     });
     println!(
         "\nA getppid loop, {:.0} ns a call unwatched\n",

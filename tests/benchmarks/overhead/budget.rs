@@ -1,0 +1,151 @@
+//! Whether the cost that kptitop shows is the cost that a workload feels.
+
+use std::io::{Read, Write};
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+
+use crate::slowdown::mean;
+use crate::support::*;
+use crate::{WORK_CPU, pin_this_thread};
+
+const RUNS_A_ROUND: usize = 5;
+const SECOND: Duration = Duration::from_secs(1);
+
+/// A load counts its work here until it is told to end.
+#[derive(Default)]
+pub struct Work {
+    pub done: AtomicU64,
+    is_over: AtomicBool,
+}
+
+impl Work {
+    /// Runs `load` on the workload's CPU for as long as `measure` takes.
+    pub fn during<T: Send>(load: fn(&Self), measure: impl FnOnce(&Self) -> T + Send) -> T {
+        let work = Self::default();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                pin_this_thread(WORK_CPU);
+                load(&work);
+            });
+            let measured = scope.spawn(|| measure(&work)).join();
+            work.is_over.store(true, Relaxed);
+            measured.unwrap()
+        })
+    }
+
+    fn per_s_over(&self, time: Duration) -> f64 {
+        let before = self.done.load(Relaxed);
+        let start = Instant::now();
+        sleep(time);
+        (self.done.load(Relaxed) - before) as f64 / start.elapsed().as_secs_f64()
+    }
+}
+
+pub fn null_calls(work: &Work) {
+    while !work.is_over.load(Relaxed) {
+        for _ in 0..100 {
+            let _ = nix::unistd::getppid();
+        }
+        work.done.fetch_add(100, Relaxed);
+    }
+}
+
+/// Two threads on one CPU hand a byte back and forth.
+fn switch_storm(work: &Work) {
+    let (mut from_here, mut to_there) = std::io::pipe().unwrap();
+    let (mut from_there, mut to_here) = std::io::pipe().unwrap();
+    std::thread::spawn(move || {
+        while from_here.read_exact(&mut [0]).is_ok() && to_here.write_all(&[0]).is_ok() {}
+    });
+    while !work.is_over.load(Relaxed) {
+        to_there.write_all(&[0]).unwrap();
+        from_there.read_exact(&mut [0]).unwrap();
+        work.done.fetch_add(1, Relaxed);
+    }
+}
+
+/// Each is of one kptitop, in percent of the load's CPU.
+#[derive(Default)]
+struct Costs {
+    first_second: Vec<f64>,
+    felt: Vec<f64>,
+    shown: Vec<f64>,
+}
+
+/// A run is a first second, a settled second, and a second with no kptitop.
+fn alternate(work: &Work, kptitops: usize, runs: usize) -> Costs {
+    let mut costs = Costs::default();
+    let mut before_per_s = work.per_s_over(SECOND);
+    for _ in 0..runs {
+        let stat = kptitop("stat --format json --top 1");
+        let running: Vec<_> = (0..kptitops)
+            .map(|_| Running::start(&mut pinned(0, &stat)))
+            .collect();
+        let first_per_s = work.per_s_over(SECOND.mul_f64(1.3));
+        let settled_per_s = work.per_s_over(SECOND);
+        for mut one in running {
+            one.line();
+            let second = json_lines(&one.line()).remove(0);
+            costs.shown.push(number(&second["probe"]["overhead_pct"]));
+            one.signal(Signal::SIGINT);
+            one.finish();
+        }
+        let after_per_s = work.per_s_over(SECOND);
+        let unwatched_per_s = (before_per_s + after_per_s) / 2.0;
+        let lost_pct = |per_s: f64| 100.0 * (1.0 - per_s / unwatched_per_s) / kptitops as f64;
+        costs.first_second.push(lost_pct(first_per_s));
+        costs.felt.push(lost_pct(settled_per_s));
+        before_per_s = after_per_s;
+    }
+    costs
+}
+
+/// A mean and its standard error. A median would hide a cost that comes in rare lumps.
+pub fn with_error(values_pct: &[f64]) -> String {
+    let middle = mean(values_pct.iter().copied());
+    let variance = mean(values_pct.iter().map(|pct| (pct - middle).powi(2)));
+    let error = (variance / (values_pct.len() - 1) as f64).sqrt();
+    format!("{middle:+.2}% ± {error:.2}")
+}
+
+pub fn felt_and_shown(rounds: usize) {
+    println!("\nWhat each kptitop takes from a load\n");
+    println!("| load | kptitops | felt as it starts | felt | shown |\n|---|---|---|---|---|");
+    for (name, load, kptitops) in [
+        ("getppid loop", null_calls as fn(&Work), 1),
+        ("getppid loop", null_calls, 3),
+        ("switch storm", switch_storm, 1),
+    ] {
+        let costs = Work::during(load, |work| {
+            alternate(work, kptitops, rounds * RUNS_A_ROUND)
+        });
+        println!(
+            "| {name} | {kptitops} | {} | {} | {} |",
+            with_error(&costs.first_second),
+            with_error(&costs.felt),
+            with_error(&costs.shown)
+        );
+    }
+}
+
+/// The command times itself, so that kptitop's own start does not count.
+pub fn short_command() {
+    let spin = pinned(WORK_CPU, &workload("spin 0.012"));
+    let mut watched = kptitop("stat --");
+    watched.arg(spin.get_program()).args(spin.get_args());
+    let mut commands = [spin, pinned(0, &watched)];
+    let per_s = |command: &mut Command| -> f64 {
+        let rate = stdout_of(command.stderr(Stdio::null()));
+        rate.trim().parse().unwrap()
+    };
+    let mut added_pct = Vec::new();
+    for _ in 0..60 {
+        let [alone_per_s, watched_per_s] = commands.each_mut().map(per_s);
+        added_pct.push(100.0 * (alone_per_s / watched_per_s - 1.0));
+    }
+    println!("\n`stat --` adds {} to a 12 ms loop of calls", with_error(&added_pct));
+}

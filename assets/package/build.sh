@@ -14,7 +14,7 @@ for pair in x86_64:amd64 aarch64:arm64; do
         "$share/zsh/vendor-completions" "$share/fish/vendor_completions.d"
     install -D "target/dist/kptitop-${pair%:*}" "$root/usr/bin/kptitop"
     install -D -m644 -t "$root/lib/systemd/system" assets/kptitop.service
-    install -D -m644 -t "$share/kptitop" assets/alerts.yml assets/dashboard.json
+    install -D -m644 -t "$share/kptitop" assets/alerts.yml assets/dashboard.json assets/old-kernel.conf
     install -D -m644 -t "$share/doc/kptitop" README.md
     install -D -m644 -t "$share/doc/kptitop/docs" docs/*.md
     install -m644 LICENSE "$share/doc/kptitop/copyright"

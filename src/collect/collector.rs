@@ -20,6 +20,8 @@ use super::processes::{Polling, Processes};
 use super::refusals::RefusalWatch;
 use super::settings::Settings;
 use crate::estimate::Estimator;
+use crate::estimate::lineage::Lineage;
+use crate::estimate::selection::keep_processes;
 use crate::model::host::Host;
 use crate::model::observation::Observation;
 use crate::model::reason::Reason;
@@ -28,6 +30,7 @@ use crate::sources::denial;
 use crate::sources::perf::software::SoftwareEvents;
 use crate::sources::procfs::details::{IoMeter, ThreadReader};
 use crate::sources::procfs::pid_files::{self, PidView};
+use crate::sources::procfs::search;
 use crate::sources::procfs::tracers::{self, Announcement};
 
 use crate::sys::process::{monotonic_time, unix_ms_now};
@@ -55,6 +58,7 @@ pub struct Collector {
     look_for_busy_at: Option<Duration>,
     host_counts: HostCounts,
     processes: Processes,
+    descendants: Lineage,
     hides_processes: bool,
     refusals: RefusalWatch,
 
@@ -66,16 +70,18 @@ pub struct Collector {
 
 /// The probe of the source that the settings force, or else the best that works. It is loaded and
 /// not yet attached.
-fn open_probe(forced: Option<Source>, view: PidView) -> Result<Result<ProbeDriver, Reason>> {
+fn open_probe(
+    forced: Option<Source>,
+    view: PidView,
+    online: &[u32],
+) -> Result<Result<ProbeDriver, Reason>> {
     let probe = match forced {
         Some(Source::Proc) => Err(Reason::ProcSourceChosen),
         Some(source) => Ok(probe::open(source, view).with_context(|| does_not_work(source))?),
         None => probe::open(Source::Bpf, view).or_else(|bpf_reason| {
             log::info!("the BPF source does not work: {bpf_reason:?}");
-            probe::open(Source::Perf, view).map_err(|perf_reason| {
-                log::info!("the perf source does not work: {perf_reason:?}");
-                bpf_reason
-            })
+            probe::open_working_perf(view, online)
+                .map_err(|perf_reason| Reason::neither_source(bpf_reason, perf_reason))
         }),
     };
     Ok(probe.map(|probe| ProbeDriver::new(probe, view.own_pid)))
@@ -123,9 +129,11 @@ impl Collector {
         let online = host_counts.online();
         let view = PidView::detect();
         let hides_processes = pid_files::hides_processes();
+        let chosen = settings.selection.processes.as_ref();
+        let chosen_pids = chosen.map(search::running).unwrap_or_default();
         let reserved = denial::reserve_descriptors(DESCRIPTORS_FOR_PROC);
         let software = SoftwareEvents::open(&online).map(Some);
-        let probe = open_probe(settings.source, view)?;
+        let probe = open_probe(settings.source, view, &online)?;
         let mut collector = Self {
             host: host.clone(),
             settings: settings.clone(),
@@ -145,7 +153,8 @@ impl Collector {
             clock: None,
             look_for_busy_at: None,
             host_counts,
-            processes: Processes::new(view, settings.selection.pids.clone().unwrap_or_default()),
+            descendants: Lineage::of(chosen_pids.iter().copied()),
+            processes: Processes::new(view, chosen_pids, settings.with_launches),
             hides_processes,
             refusals: RefusalWatch::default(),
             io_meter: IoMeter::default(),
@@ -377,8 +386,21 @@ impl Collector {
         let mut sample = self.estimator.sample(observation);
         self.plan_next_interval(&sample);
         self.add_details(&mut sample);
-        self.settings.selection.narrow(&mut sample);
+        self.narrow(&mut sample);
         sample
+    }
+
+    fn narrow(&mut self, sample: &mut Sample) {
+        let selection = &self.settings.selection;
+        if let Some(chosen) = selection.processes.as_ref().filter(|it| it.with_children) {
+            self.descendants
+                .mark_descendants(chosen, &mut sample.processes);
+        }
+        // There, busy time is known only by process, and the CPUs count other containers' work too.
+        if self.host_counts.is_containers_view() {
+            keep_processes(sample, "this container".into(), |it| !it.who.pid_is_hosts);
+        }
+        selection.narrow(sample);
     }
 
     fn observe(&mut self) -> Observation {

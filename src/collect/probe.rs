@@ -34,6 +34,23 @@ pub fn open(source: Source, view: PidView) -> Result<Box<dyn Probe>, Reason> {
     }
 }
 
+/// Opening the perf source only finds its tracepoint, so this also tries an event on one CPU.
+pub fn open_working_perf(view: PidView, online: &[u32]) -> Result<Box<dyn Probe>, Reason> {
+    try_attaching(Source::Perf, view, &online[..online.len().min(1)])?;
+    open(Source::Perf, view)
+}
+
+/// Attaches a probe for an instant.
+pub fn try_attaching(source: Source, view: PidView, cpus: &[u32]) -> Result<(), Reason> {
+    let _turn = Turn::wait_for();
+    let mut probe = open(source, view)?;
+    probe.follow_cpus(cpus, &[]);
+    probe.set_hooks(Hooks {
+        calls: true,
+        ..Hooks::default()
+    })
+}
+
 /// A time in which the probe counted. One that goes on ends at `Duration::MAX`.
 struct Span {
     watching: Watching,

@@ -32,11 +32,11 @@ pub enum Polling {
 }
 
 impl Processes {
-    pub fn new(view: PidView, chosen: Vec<u32>) -> Self {
+    pub fn new(view: PidView, chosen: Vec<u32>, with_launches: bool) -> Self {
         Self {
             view,
             poller: None,
-            descriptions: Descriptions::default(),
+            descriptions: Descriptions::new(with_launches),
             chosen,
             ran_last_interval: Vec::new(),
         }
@@ -152,6 +152,11 @@ impl Processes {
         }
         let description = local_pid.and_then(|pid| self.descriptions.get(pid));
         let cgroups = description.map_or(&[][..], |description| &description.cgroups);
+        let name = name_of(&trace, description);
+        // /proc tells only of the program that it runs now, or of its parent's if it is gone.
+        let is_other_program =
+            ending == Some(Ending::Exec) || (trace.began_with_exec && ending.is_some());
+        let of_program = description.filter(|it| it.name == name && !is_other_program);
         let accounts = match ran {
             Some(ran) => AccountSource::Polled(ran.polled),
             None if !by_hooks || trace.pid == UNATTRIBUTED => AccountSource::Nowhere,
@@ -162,13 +167,15 @@ impl Processes {
             who: Identity {
                 pid: local_pid.unwrap_or(trace.pid),
                 pid_is_hosts: local_pid.is_none() && trace.pid != UNATTRIBUTED,
-                name: name_of(&trace, description),
+                name,
+                label: of_program.and_then(|it| it.label.clone()),
                 cgroup: cgroups.first().cloned(),
                 kernel_thread: description.is_some_and(|description| description.kernel_thread),
             },
             parent: trace
                 .parent
                 .or(description.map(|description| description.parent)),
+            launch: of_program.and_then(|it| it.launch.clone()),
             other_cgroups: cgroups.iter().skip(1).cloned().collect(),
             resident_bytes: description.and_then(|description| description.resident_bytes),
             last_cpu: description.and_then(|description| description.last_cpu),

@@ -19,6 +19,8 @@ pub struct Settings {
     /// Attach and detach even on a host with `nohz_full` or isolated CPUs.
     pub cycle_quiet_cpus: bool,
     pub use_pmu: bool,
+    /// Read each process's user and command line, which only the screen shows.
+    pub with_launches: bool,
     pub selection: Selection,
 }
 
@@ -38,6 +40,7 @@ impl Default for Settings {
             head_start: Duration::from_millis(200),
             cycle_quiet_cpus: false,
             use_pmu: true,
+            with_launches: false,
             selection: Selection::default(),
         }
     }

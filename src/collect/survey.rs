@@ -15,9 +15,7 @@ use crate::sources::denial;
 use crate::sources::perf::group::Linux;
 use crate::sources::perf::pmu::Pmu;
 use crate::sources::perf::software::SoftwareEvents;
-use crate::sources::probe::Hooks;
 use crate::sources::procfs::pid_files::{self, PidView};
-use crate::sources::turn::Turn;
 use crate::sys::memory::Region;
 
 /// Touching this much fresh memory, and then sleeping, moves any live TLB or cache counter.
@@ -33,6 +31,7 @@ pub fn survey(host: &Host, use_pmu: bool) -> Vec<SourceStatus> {
         .as_ref()
         .map(|times| times.online())
         .unwrap_or_default();
+    let view = PidView::detect();
     let hidden = pid_files::hides_processes().then_some(Reason::Hidepid);
     let mut counters = if use_pmu {
         counter_gaps(host, &cpus)
@@ -43,12 +42,12 @@ pub fn survey(host: &Host, use_pmu: bool) -> Vec<SourceStatus> {
         (
             "bpf",
             "syscalls by process, exactly",
-            try_probe(Source::Bpf, &cpus).err(),
+            probe::try_attaching(Source::Bpf, view, &cpus).err(),
         ),
         (
             "perf",
             "syscalls by sampling, if BPF fails",
-            try_probe(Source::Perf, &cpus).err(),
+            probe::try_attaching(Source::Perf, view, &cpus).err(),
         ),
         (
             "software_events",
@@ -89,16 +88,6 @@ pub fn survey(host: &Host, use_pmu: bool) -> Vec<SourceStatus> {
 /// Why not even cycles can be counted, if they can't.
 pub fn survey_counters(host: &Host) -> Option<Reason> {
     counter_gaps(host, &host.online_cpus).remove(&Gap::Ipc)
-}
-
-fn try_probe(source: Source, cpus: &[u32]) -> Result<(), Reason> {
-    let _turn = Turn::wait_for();
-    let mut probe = probe::open(source, PidView::detect())?;
-    probe.follow_cpus(cpus, &[]);
-    probe.set_hooks(Hooks {
-        calls: true,
-        ..Hooks::default()
-    })
 }
 
 /// An event can open and never count, so each is watched over some work before it is said to work.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::args::{Check, TextOrJson};
 use super::profile_choice::choose_profile;
@@ -23,11 +23,10 @@ pub fn run(args: &Check) -> Result<()> {
     if let Some(path) = &args.log {
         super::log_file::start(path)?;
     }
-    if let Some(folder) = &args.root {
-        std::fs::read_dir(folder)
-            .with_context(|| format!("can't read the folder {}", folder.display()))?;
-    }
-    let root = args.root.as_deref().map_or_else(Root::live, Root::at);
+    let root = match &args.root {
+        Some(folder) => Root::captured(folder)?,
+        None => Root::live(),
+    };
     let host = host::read(&root);
     let profile = match args.profile.profile.as_deref() {
         None if !root.is_live() => Choice::none("a captured host"),

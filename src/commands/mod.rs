@@ -8,6 +8,7 @@ mod estimate;
 mod load;
 mod log_file;
 mod manual;
+mod pid_words;
 mod profile_choice;
 mod progress;
 mod record;
@@ -31,6 +32,7 @@ use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 
+use crate::sources::procfs::pid_files;
 use args::{Cli, Command, Printing, Stat};
 use setup::{BadUsage, Setup};
 use streams::note;
@@ -40,21 +42,7 @@ const BAD_USAGE: u8 = 2;
 
 pub fn run() -> ExitCode {
     crate::sys::memory::return_large_buffers();
-    let outcome = match Cli::try_parse_from(subcommand_first(std::env::args_os().collect())) {
-        Ok(cli) => dispatch(cli),
-        Err(error)
-            if matches!(
-                error.kind(),
-                ErrorKind::DisplayHelp | ErrorKind::DisplayVersion
-            ) =>
-        {
-            error
-                .print()
-                .map(|()| ExitCode::SUCCESS)
-                .map_err(Into::into)
-        }
-        Err(error) => Err(BadUsage(one_line(&error)).into()),
-    };
+    let outcome = parse_and_dispatch();
     outcome.unwrap_or_else(|error| {
         if error
             .downcast_ref::<io::Error>()
@@ -69,6 +57,24 @@ pub fn run() -> ExitCode {
             FAILURE
         })
     })
+}
+
+fn parse_and_dispatch() -> Result<ExitCode> {
+    let words = subcommand_first(std::env::args_os().collect());
+    let words = pid_words::join(words, |pid| {
+        let stat = pid_files::Stat::of_process(pid)?;
+        (!stat.kernel_thread).then_some(stat.name)
+    })?;
+    match Cli::try_parse_from(words) {
+        Ok(cli) => dispatch(cli),
+        Err(error) => match error.kind() {
+            ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => {
+                error.print()?;
+                Ok(ExitCode::SUCCESS)
+            }
+            _ => Err(BadUsage(one_line(&error)).into()),
+        },
+    }
 }
 
 /// Lets `kptitop -d 2 stat` mean `kptitop stat -d 2`, so that no option is silently ignored.

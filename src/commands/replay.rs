@@ -29,7 +29,7 @@ pub fn check_selection(
     selection: &Selection,
 ) -> Result<()> {
     let mut samples = (0..recording.len()).map_while(|number| recording.sample(number).ok());
-    let is_met = (selection.pids.is_none() && selection.cgroup.is_none())
+    let is_met = (selection.processes.is_none() && selection.cgroup.is_none())
         || samples.any(|sample| {
             sample
                 .processes
@@ -38,7 +38,7 @@ pub fn check_selection(
         });
     ensure!(
         is_met,
-        "no process in {} has that pid or cgroup",
+        "no process in {} has that pid, name or cgroup",
         path.display()
     );
     Ok(())
@@ -127,7 +127,7 @@ pub fn stacks_in(sample: &Sample, selection: &Selection) -> Option<Capture> {
         .stacks
         .as_ref()
         .filter(|_| selection.cpus.is_none())?;
-    Some(capture.narrowed(selection.pids.as_deref(), selection.cgroup.as_deref()))
+    Some(capture.narrowed(selection.processes.as_ref(), selection.cgroup.as_deref()))
 }
 
 /// In JSON a sample's stacks are a member of its row. In text they are added up after the last row.

@@ -1,14 +1,16 @@
 //! `kptitop serve`. A scrape gets the page of the last interval, so it causes no sampling.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::args::Serve;
 use super::sampler::Sampler;
@@ -21,14 +23,16 @@ use crate::output::text;
 
 const CLIENT_TIME: Duration = Duration::from_secs(10);
 /// Past this the oldest client is dropped, so that idle ones can't shut a scraper out.
-const MOST_CLIENTS: usize = 64;
+const MOST_CLIENTS: usize = 512;
+/// A client is dropped only once it has had this long to ask.
+const LEAST_CLIENT_TIME: Duration = Duration::from_secs(1);
+const MOST_WAITING_CLIENTS: u32 = 4096;
 const LONGEST_REQUEST_BYTES: usize = 8192;
 
 pub async fn run(args: Serve) -> Result<()> {
     let setup = Setup::new(&args.live)?;
-    let listener = TcpListener::bind(args.listen)
-        .await
-        .with_context(|| format!("can't listen on {}", args.listen))?;
+    let listener =
+        listen(args.listen).with_context(|| format!("can't listen on {}", args.listen))?;
     let mut sampler = Sampler::start(&setup)?;
     note(&format!(
         "serving http://{}/metrics",
@@ -51,21 +55,34 @@ pub async fn run(args: Serve) -> Result<()> {
     Ok(())
 }
 
+fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4(),
+        SocketAddr::V6(_) => TcpSocket::new_v6(),
+    }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(MOST_WAITING_CLIENTS)
+}
+
 async fn accept(listener: TcpListener, page: watch::Receiver<Arc<str>>) {
-    let mut clients: VecDeque<JoinHandle<_>> = VecDeque::new();
+    let mut clients: VecDeque<(Instant, JoinHandle<_>)> = VecDeque::new();
     loop {
         let accepted = listener.accept().await;
-        clients.retain(|client| !client.is_finished());
-        if clients.len() >= MOST_CLIENTS || accepted.is_err() {
-            clients.pop_front().inspect(JoinHandle::abort);
+        clients.retain(|(_, client)| !client.is_finished());
+        // An error most likely means that descriptors have run out.
+        if (clients.len() >= MOST_CLIENTS || accepted.is_err())
+            && let Some((came, mut oldest)) = clients.pop_front()
+        {
+            let _ = timeout_at(came + LEAST_CLIENT_TIME, &mut oldest).await;
+            oldest.abort();
         }
         match accepted {
-            Ok((stream, _)) => clients.push_back(tokio::spawn(tokio::time::timeout(
-                CLIENT_TIME,
-                answer(stream, page.clone()),
-            ))),
-            // Most likely out of descriptors; dropping a client has freed one.
-            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            Ok((stream, _)) => {
+                let answering = timeout(CLIENT_TIME, answer(stream, page.clone()));
+                clients.push_back((Instant::now(), tokio::spawn(answering)));
+            }
+            Err(_) => sleep(Duration::from_millis(5)).await,
         }
     }
 }

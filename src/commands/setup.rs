@@ -10,11 +10,13 @@ use super::profile_choice::choose_profile;
 use crate::collect::Settings;
 use crate::estimate::selection::Selection;
 use crate::host::{self, Root};
+use crate::model::chosen::Chosen;
 use crate::model::host::Host;
 use crate::model::sample::Source;
 use crate::output::batch;
 use crate::record::profiles::Choice;
 use crate::sources::procfs::pid_files::{self, PidView};
+use crate::sources::procfs::search;
 
 use crate::text::human::cpu_list;
 
@@ -43,11 +45,10 @@ impl Setup {
         }
         let host = host::read(&Root::live());
         let mut selection = args.only.selection(&host)?;
-        selection
-            .pids
-            .iter()
-            .flatten()
-            .try_for_each(|pid| check_pid(*pid))?;
+        if let Some(chosen) = &mut selection.processes {
+            check_chosen(chosen)?;
+            chosen.with_children = args.children;
+        }
         selection.cgroup = selection.cgroup.as_deref().map(find_cgroup).transpose()?;
         let settings = Settings {
             interval: args.interval.unwrap_or(Settings::default().interval),
@@ -75,7 +76,13 @@ impl Setup {
 impl Only {
     pub fn selection(&self, host: &Host) -> Result<Selection> {
         check_cpus(self.cpus.as_deref(), host)?;
-        let pids: std::collections::BTreeSet<u32> = self.pid.iter().flatten().copied().collect();
+        let mut chosen = Chosen::default();
+        for more in &self.pid {
+            chosen.pids.extend(&more.pids);
+            chosen.names.extend_from_slice(&more.names);
+        }
+        chosen.pids.sort_unstable();
+        chosen.pids.dedup();
         let cgroup = self.cgroup.as_deref().map(|path| {
             let below_mount = Path::new(path)
                 .strip_prefix("/sys/fs/cgroup")
@@ -90,7 +97,7 @@ impl Only {
         });
         Ok(Selection {
             cpus: self.cpus.clone(),
-            pids: Some(Vec::from_iter(pids)).filter(|pids| !pids.is_empty()),
+            processes: (!self.pid.is_empty()).then_some(chosen),
             cgroup,
         })
     }
@@ -119,6 +126,23 @@ pub fn check_cpus(cpus: Option<&[u32]>, host: &Host) -> Result<()> {
         .into()),
         None => Ok(()),
     }
+}
+
+/// A misspelt name would otherwise read as an idle service.
+fn check_chosen(chosen: &Chosen) -> Result<()> {
+    for pid in &chosen.pids {
+        check_pid(*pid)?;
+    }
+    for name in &chosen.names {
+        let alone = Chosen {
+            names: vec![name.clone()],
+            ..Chosen::default()
+        };
+        if search::running(&alone).is_empty() {
+            bail!("no running process is called {name}; ps -e lists their names");
+        }
+    }
+    Ok(())
 }
 
 pub fn check_pid(pid: u32) -> Result<()> {

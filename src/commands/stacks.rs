@@ -60,7 +60,10 @@ pub fn run(args: Stacks) -> Result<ExitCode> {
         let is_over = match (&mut child, &request.scope) {
             (Some(Ok(child)), _) => !matches!(child.try_wait(), Ok(None)),
             (Some(Err(_)), _) => true,
-            (None, Scope::Pids(pids)) => pids.iter().all(|pid| process_cpu_time(*pid).is_none()),
+            (None, Scope::Processes(chosen)) if chosen.is_fixed() => chosen
+                .pids
+                .iter()
+                .all(|pid| process_cpu_time(*pid).is_none()),
             (None, _) => false,
         };
         is_over || interrupted.load(Ordering::Relaxed)

@@ -8,7 +8,7 @@ use super::setup::{BadUsage, Setup};
 use super::streams::{Sink, note};
 use crate::collect::survey_counters;
 use crate::output::batch::{Batch, Format};
-use crate::sources::procfs::pid_files;
+use crate::sources::procfs::pid_files::is_running;
 
 /// Fails before the first interval for a format that could only be empty.
 pub fn prepare(args: &Stat) -> Result<Setup> {
@@ -44,13 +44,8 @@ pub async fn run(args: Stat) -> Result<()> {
             break;
         };
         sink.emit(batch.interval(&sample)?)?;
-        if setup
-            .settings
-            .selection
-            .pids
-            .as_ref()
-            .is_some_and(|pids| !pids.iter().copied().any(pid_files::is_running))
-        {
+        let chosen = setup.settings.selection.processes.as_ref();
+        if chosen.is_some_and(|it| it.is_fixed() && !it.pids.iter().copied().any(is_running)) {
             note("the chosen processes have all ended");
             break;
         }

@@ -69,6 +69,8 @@ fn row(process: ObservedProcess, tallied: Tallied, observation: &Observation) ->
         footprint: tallied.footprint,
         live: LiveDetail {
             parent: process.parent,
+            is_chosen_descendant: false,
+            launch: process.launch.clone(),
             other_cgroups: process.other_cgroups.clone(),
             by_cpu: shares_by_cpu(&process),
             placed_exactly: matches!(process.accounts, AccountSource::Hooks),

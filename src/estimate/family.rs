@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
+use super::lineage::Lineage;
 use super::merge::{Match, Merger};
 use super::selection::keep_processes;
 use crate::model::sample::{ProcessSample, Sample};
@@ -15,7 +16,7 @@ pub struct Family {
     launchers_name: Arc<str>,
     /// The launcher, and any children that it had already.
     outsiders: FxHashSet<u32>,
-    members: FxHashSet<u32>,
+    members: Lineage,
     merger: Merger,
 }
 
@@ -33,7 +34,7 @@ impl Family {
             command,
             launchers_name: launchers_name.into(),
             outsiders: older_children.into_iter().chain([launcher]).collect(),
-            members: FxHashSet::from_iter([launcher, command]),
+            members: Lineage::of([launcher, command]),
             merger: Merger::new(Match::Pid),
         }
     }
@@ -42,24 +43,13 @@ impl Family {
         !process.who.pid_is_hosts && !self.outsiders.contains(&process.who.pid)
     }
 
-    /// A child can come before its parent in a sample, so this goes round until nobody is added.
     fn add_descendants(&mut self, processes: &[ProcessSample]) {
-        loop {
-            let members_before = self.members.len();
-            for process in processes {
-                if self.may_belong(process)
-                    && process
-                        .live
-                        .parent
-                        .is_some_and(|parent| self.members.contains(&parent))
-                {
-                    self.members.insert(process.who.pid);
-                }
-            }
-            if self.members.len() == members_before {
-                return;
-            }
-        }
+        let parents: Vec<(u32, u32)> = processes
+            .iter()
+            .filter(|process| self.may_belong(process))
+            .filter_map(|process| Some((process.who.pid, process.live.parent?)))
+            .collect();
+        self.members.adopt(&parents);
     }
 
     /// The command's own exec is counted as the command's, as strace counts it.
@@ -78,17 +68,10 @@ impl Family {
     pub fn add(&mut self, mut sample: Sample) {
         self.add_descendants(&sample.processes);
         keep_processes(&mut sample, self.label.clone(), |process| {
-            self.may_belong(process) && self.members.contains(&process.who.pid)
+            self.may_belong(process) && self.members.holds(process.who.pid)
         });
         self.fold_launch(&mut sample.processes);
-        // A pid's last row tells whether it is still there.
-        for process in &sample.processes {
-            if process.exited {
-                self.members.remove(&process.who.pid);
-            } else {
-                self.members.insert(process.who.pid);
-            }
-        }
+        self.members.drop_exited(&sample.processes);
         self.merger.add(sample);
     }
 

@@ -24,6 +24,7 @@ mod evidence;
 mod exposure;
 pub mod family;
 pub mod leftover;
+pub mod lineage;
 pub mod merge;
 mod placement;
 pub mod selection;

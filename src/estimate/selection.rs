@@ -1,32 +1,29 @@
 //! Narrowing a sample to some CPUs or processes. What can't be narrowed becomes missing.
 
 use crate::model::cgroup;
+use crate::model::chosen::Chosen;
 use crate::model::reason::Reason;
 use crate::model::sample::{CpuSample, CpuShare, Gap, ProcessSample, Sample, Source};
 use crate::model::syscall::combine_calls;
 use crate::model::value::{Quality, add_counts};
-use crate::text::human;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Selection {
     pub cpus: Option<Vec<u32>>,
-    pub pids: Option<Vec<u32>>,
+    pub processes: Option<Chosen>,
     pub cgroup: Option<String>,
 }
 
 impl Selection {
     pub fn narrow(&self, sample: &mut Sample) {
         let mut labels = Vec::new();
-        labels.extend(
-            self.pids
-                .as_deref()
-                .map(|pids| format!("pid {}", human::cpu_list(pids))),
-        );
+        labels.extend(self.processes.as_ref().map(Chosen::to_string));
         labels.extend(self.cgroup.as_deref().map(|path| format!("cgroup {path}")));
         if !labels.is_empty() {
             keep_processes(sample, labels.join(" in "), |process| self.selects(process));
         }
-        if self.cgroup.is_some() && sample.probe.source != Source::Bpf {
+        let is_open = self.processes.as_ref().is_some_and(|it| !it.is_fixed());
+        if (self.cgroup.is_some() || is_open) && sample.probe.source != Source::Bpf {
             sample
                 .gaps
                 .entry(Gap::Processes)
@@ -44,13 +41,13 @@ impl Selection {
     pub fn selects(&self, process: &ProcessSample) -> bool {
         let who = &process.who;
         let mut paths = who.cgroup.iter().chain(&process.live.other_cgroups);
-        self.pids
+        self.processes.as_ref().is_none_or(|chosen| {
+            let is_held = chosen.holds(who.pid, &who.name, who.label.as_deref());
+            !who.pid_is_hosts && (is_held || process.live.is_chosen_descendant)
+        }) && self
+            .cgroup
             .as_ref()
-            .is_none_or(|pids| !who.pid_is_hosts && pids.contains(&who.pid))
-            && self
-                .cgroup
-                .as_ref()
-                .is_none_or(|wanted| paths.any(|path| cgroup::is_under(path, wanted)))
+            .is_none_or(|wanted| paths.any(|path| cgroup::is_under(path, wanted)))
     }
 }
 
@@ -205,7 +202,7 @@ mod tests {
     fn a_pid_leaves_no_figure_of_the_hosts() {
         let mut placed = spread_over_two_cpus();
         Selection {
-            pids: Some(vec![7]),
+            processes: Some(Chosen::pid(7)),
             ..Selection::default()
         }
         .narrow(&mut placed);
@@ -216,7 +213,7 @@ mod tests {
 
         let mut unplaced = spread_over_two_cpus();
         Selection {
-            pids: Some(vec![8]),
+            processes: Some(Chosen::pid(8)),
             ..Selection::default()
         }
         .narrow(&mut unplaced);

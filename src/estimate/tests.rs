@@ -46,7 +46,8 @@ fn assert_right(outcomes: &[Outcome], name: &str, tolerance_pct: f64) {
 
 #[test]
 fn steady_loads_are_right_in_every_row_by_either_source() {
-    let loads: [(fn(u64) -> Doing, u64); 3] = [
+    type Load = fn(u64) -> Doing;
+    let loads: [(Load, u64); 3] = [
         (|_| Looping("getppid", 230.0), 3 * MS),
         (|_| Looping("getppid", 4000.0), 30 * MS),
         (|_| Pacing("getppid", 5e5, 230.0), 15 * MS),

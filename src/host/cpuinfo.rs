@@ -2,9 +2,22 @@
 
 use crate::model::host::{Arch, ArmCore, Cpu, X86Model};
 
+/// A field, and the start of its value, that only that architecture's cpuinfo has.
+const OTHER_ARCHITECTURES: [(&str, &str, &str); 8] = [
+    ("timebase", "", "POWER"),
+    ("cpu", "POWER", "POWER"),
+    ("vendor_id", "IBM/S390", "s390"),
+    ("isa", "rv", "RISC-V"),
+    ("CPU Family", "Loongson", "LoongArch"),
+    ("isa", "mips", "MIPS"),
+    ("type", "sun4", "SPARC"),
+    ("model name", "ARMv7", "32-bit Arm"),
+];
+
 #[derive(Default)]
 pub struct CpuInfo {
     pub arch: Arch,
+    pub other_arch: Option<&'static str>,
     pub cpu: Cpu,
     pub cpus: Vec<u32>,
     flags: String,
@@ -44,7 +57,16 @@ impl CpuInfo {
         info.cpus.sort_unstable();
         info.cpus.dedup();
         info.cpu.name = first("model name").map(String::from);
-        if let Some(core) = info.cpu.arm_cores.values().next().copied() {
+        info.other_arch = OTHER_ARCHITECTURES
+            .into_iter()
+            .find(|(key, start, _)| first(key).is_some_and(|value| value.starts_with(start)))
+            .map(|(_, _, name)| name);
+        if info.other_arch.is_some() {
+            let name = first("model name").or(first("cpu")).or(first("cpu model"));
+            info.cpu.name = name
+                .and_then(|name| name.split(',').next())
+                .map(String::from);
+        } else if let Some(core) = info.cpu.arm_cores.values().next().copied() {
             info.arch = Arch::Aarch64;
             info.cpu.vendor = Some(arm_vendor(core.implementer));
             info.cpu.name = Some(arm_name(core));

@@ -20,7 +20,16 @@ const FIRMWARE_SIGNS: [(&str, &str); 10] = [
 const CLOCK_SIGNS: [(&str, &str); 3] =
     [("kvm-clock", "KVM"), ("hyperv", "Hyper-V"), ("xen", "Xen")];
 
+/// gVisor claims this build of Linux, whatever it runs on.
+const GVISOR_BUILD: &str = "#1 SMP Sun Jan 10 15:06:54 PST 2016";
+
 pub fn detect(root: &Root, cpuinfo: &CpuInfo, host: &Host) -> (Option<bool>, Option<String>) {
+    if root
+        .line("proc/version")
+        .is_some_and(|it| it.ends_with(GVISOR_BUILD))
+    {
+        return (Some(true), Some("gVisor".into()));
+    }
     let firmware_field = |name: &str| {
         ["sys/class/dmi/id", "sys/devices/virtual/dmi/id"]
             .iter()

@@ -5,9 +5,26 @@ use super::cpuinfo::CpuInfo;
 use crate::model::host::KptiState::{self, Off, On, Unknown};
 use crate::model::host::{Arch, Host};
 
+/// The lines of Red Hat's backports, which its own detection script looks for.
+const RED_HAT_LOG: [(&str, KptiState); 3] = [
+    ("x86/pti: Xen PV detected, disabling", Off),
+    ("x86/pti: Unmapping kernel while in userspace", On),
+    ("x86/pti: Kernel page table isolation enabled", On),
+];
+
 pub fn detect(root: &Root, cpuinfo: &CpuInfo, host: &Host) -> (KptiState, String) {
     let sysfs = host.mitigations.get("meltdown").map(String::as_str);
+    if let Some(arch) = &host.other_arch {
+        let instead = sysfs.map_or(String::new(), |status| {
+            format!("; of Meltdown, sysfs says \"{status}\"")
+        });
+        return (Off, format!("{arch} has no KPTI{instead}"));
+    }
     let (state, mut evidence) = match host.arch {
+        _ if host.is_gvisor() => (
+            Unknown,
+            "gVisor hides the real kernel; run kptitop on the host, outside the sandbox".into(),
+        ),
         Arch::Aarch64 => on_arm64(root, sysfs),
         _ => on_x86(root, cpuinfo, host, sysfs),
     };
@@ -71,6 +88,12 @@ fn on_x86(root: &Root, cpuinfo: &CpuInfo, host: &Host, sysfs: Option<&str>) -> (
             state,
             format!("the kernel log says \"page tables isolation: {verdict}\""),
         );
+    }
+    if let Some((words, state)) = RED_HAT_LOG
+        .into_iter()
+        .find(|(words, _)| log.contains(words))
+    {
+        return (state, format!("the kernel log says \"{words}\""));
     }
     // Red Hat's backports run KPTI without setting the flag.
     let is_red_hat_backport = host

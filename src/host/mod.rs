@@ -6,6 +6,7 @@ mod kpti;
 mod root;
 #[cfg(test)]
 mod tests;
+pub mod users;
 
 pub use root::Root;
 
@@ -45,6 +46,7 @@ pub fn read(root: &Root) -> Host {
         } else {
             cpuinfo.arch
         },
+        other_arch: cpuinfo.other_arch.map(String::from),
         kernel: kernel_release(root),
         boot_options: boot_options(root),
         cpu: cpuinfo.cpu.clone(),

@@ -4,7 +4,20 @@ use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result, bail, ensure};
+
 const LARGEST_FILE_BYTES: u64 = 32 << 20;
+/// An archive of `var/tmp/sosreport-...` has its host this many folders down.
+const DEEPEST_HOST: usize = 3;
+const SIGNS_OF_A_HOST: [&str; 7] = [
+    "proc/cpuinfo",
+    "proc/version",
+    "proc/sys/kernel/osrelease",
+    "sys/devices/system/cpu",
+    "sys/kernel/debug/x86",
+    "sos_commands/kernel",
+    "uname",
+];
 
 #[derive(Clone)]
 pub struct Root(PathBuf);
@@ -16,6 +29,49 @@ impl Root {
 
     pub fn at(folder: &Path) -> Self {
         Self(folder.to_owned())
+    }
+
+    /// The captured host in a folder, or in the one subfolder that an archive unpacks to.
+    pub fn captured(folder: &Path) -> Result<Self> {
+        let name = folder.display();
+        ensure!(
+            !folder.is_file(),
+            "{name} is a file, and --root takes a folder; if it is an archive, unpack it first: tar xf {name}"
+        );
+        fs::read_dir(folder).with_context(|| format!("can't read the folder {name}"))?;
+        let mut root = Self::at(folder);
+        for _ in 0..=DEEPEST_HOST {
+            if root.holds_host() {
+                return Ok(root);
+            }
+            let mut below: Vec<Self> = root
+                .list("")
+                .iter()
+                .map(|it| Self(root.0.join(it)))
+                .collect();
+            below.retain(|it| it.0.is_dir());
+            if below.iter().any(Self::holds_host) {
+                below.retain(Self::holds_host);
+            }
+            match &below[..] {
+                [only] => root = only.clone(),
+                [first, ..] if first.holds_host() => bail!(
+                    "{name} holds {} hosts; name one, such as {}",
+                    below.len(),
+                    first.0.display()
+                ),
+                _ => break,
+            }
+        }
+        bail!(
+            "{name} holds no host: it has no proc/cpuinfo, and nothing under sys/devices/system/cpu"
+        )
+    }
+
+    fn holds_host(&self) -> bool {
+        SIGNS_OF_A_HOST
+            .iter()
+            .any(|path| self.0.join(path).exists())
     }
 
     pub fn is_live(&self) -> bool {

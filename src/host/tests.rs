@@ -152,3 +152,54 @@ proptest! {
         prop_assert!(!host_of(&paths.map(|path| (path, text.as_str()))).kpti_evidence.is_empty());
     }
 }
+
+#[test]
+fn power_gvisor_and_red_hats_log_are_recognised() {
+    let power = host_of(&[
+        (
+            "proc/cpuinfo",
+            "processor : 0\ncpu : POWER9, altivec supported\n",
+        ),
+        (MELTDOWN, "Mitigation: RFI Flush\n"),
+    ]);
+    assert_eq!((power.kpti, &*power.cpu.short_name()), (Off, "POWER9"));
+    assert!(power.kpti_evidence.contains("RFI Flush"));
+
+    let sandbox = host_of(&[
+        ("proc/cpuinfo", &x86("hypervisor", "bugs :\n")),
+        (
+            "proc/version",
+            "Linux version 4.4.0 #1 SMP Sun Jan 10 15:06:54 PST 2016\n",
+        ),
+    ]);
+    assert!(sandbox.is_gvisor() && sandbox.kpti == Unknown);
+
+    let red_hat = host_of(&[
+        ("proc/cpuinfo", &x86("", "")),
+        (
+            "dmesg",
+            "[0.0] x86/pti: Unmapping kernel while in userspace\n",
+        ),
+    ]);
+    assert_eq!(red_hat.kpti, On);
+}
+
+#[test]
+fn a_host_is_found_below_a_folder_or_its_absence_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let why = |path: &std::path::Path| Root::captured(path).err().unwrap().to_string();
+    assert!(why(folder.path()).contains("holds no host"));
+    let archive = folder.path().join("sosreport.tar.xz");
+    fs::write(&archive, "").unwrap();
+    assert!(why(&archive).contains("unpack it"));
+
+    let add_host = |name: &str| {
+        fs::create_dir_all(folder.path().join(name)).unwrap();
+        fs::write(folder.path().join(name).join("uname"), "Linux a 5.15").unwrap();
+    };
+    add_host("tmp/db1");
+    let found = read(&Root::captured(folder.path()).unwrap());
+    assert_eq!(found.kernel.as_deref(), Some("5.15"));
+    add_host("tmp/db2");
+    assert!(why(folder.path()).contains("holds 2 hosts"));
+}

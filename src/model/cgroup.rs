@@ -31,6 +31,46 @@ pub fn short_name(path: &str) -> String {
         .map_or_else(|| "/".into(), |name| name.replace("\\x2d", "-"))
 }
 
+fn is_unit(part: &str) -> bool {
+    part.ends_with(".service") || part.ends_with(".scope")
+}
+
+/// The path as far as the container or the service that it lies in. Their own subgroups are theirs.
+pub fn owner(path: &str) -> &str {
+    let mut container_end = None;
+    let mut unit_end = None;
+    let mut end = 0;
+    for part in path.split_inclusive('/') {
+        let name = part.trim_end_matches('/');
+        if container_id(name).is_some() {
+            container_end = Some(end + name.len());
+        } else if is_unit(name) {
+            unit_end = Some(end + name.len());
+        }
+        end += part.len();
+    }
+    &path[..container_end.or(unit_end).unwrap_or(path.len())]
+}
+
+/// The short name, after whatever tells it from its namesakes: `tenant-a/web`, or `c1/nginx` for a
+/// service in an LXC container. Slices add nothing, since one systemd has no two units of a name.
+pub fn title(path: &str) -> String {
+    let name = short_name(path);
+    if name.contains(':') {
+        return name;
+    }
+    let above = owner(path).rsplit_once('/').map_or("", |(above, _)| above);
+    let mut title = String::new();
+    for part in above.split('/') {
+        let is_filler = ["", "lxc", "lxc.payload", "payload"].contains(&part);
+        if !is_filler && !part.ends_with(".slice") {
+            title += short_name(part).trim_start_matches("lxc.payload.");
+            title += "/";
+        }
+    }
+    title + &name
+}
+
 fn container_id(part: &str) -> Option<&str> {
     part.split(['-', '.', ':'])
         .find(|word| word.len() >= 32 && word.bytes().all(|byte| byte.is_ascii_hexdigit()))
@@ -83,6 +123,26 @@ mod tests {
             ("/batch/nightly".into(), "nightly"),
         ] {
             assert_eq!(short_name(&path), name);
+        }
+    }
+
+    #[test]
+    fn namesakes_have_different_owners_and_titles() {
+        for (path, own, name) in [
+            ("/", "/", "/"),
+            ("/tenant-a/web", "/tenant-a/web", "tenant-a/web"),
+            (
+                "/system.slice/db.service/pool",
+                "/system.slice/db.service",
+                "db",
+            ),
+            (
+                "/lxc.payload.c1/system.slice/nginx.service",
+                "/lxc.payload.c1/system.slice/nginx.service",
+                "c1/nginx",
+            ),
+        ] {
+            assert_eq!((owner(path), &*title(path)), (own, name));
         }
     }
 

@@ -106,6 +106,9 @@ pub struct HugePages {
 pub struct Host {
     pub hostname: Option<String>,
     pub arch: Arch,
+    /// The name of an architecture that kptitop knows of and does not model, such as POWER.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub other_arch: Option<String>,
     pub kernel: Option<String>,
     /// Only the boot options that bear on mitigations or PCID; the rest may hold secrets.
     pub boot_options: Vec<String>,
@@ -145,11 +148,17 @@ impl Host {
     pub fn pcid_label(&self) -> &'static str {
         match (self.arch, self.pcid) {
             (Arch::Aarch64, _) => "ASIDs",
+            _ if self.other_arch.is_some() => "no PCID on this architecture",
             (_, Some(true)) if self.pcid_unused => "PCID unused",
             (_, Some(true)) => "PCID on",
             (_, Some(false)) => "PCID missing",
             (_, None) => "PCID unknown",
         }
+    }
+
+    /// gVisor answers a program's syscalls itself, and hides the kernel under it.
+    pub fn is_gvisor(&self) -> bool {
+        self.hypervisor.as_deref() == Some("gVisor")
     }
 
     pub fn has_boot_option(&self, option: &str) -> bool {

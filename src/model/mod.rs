@@ -1,9 +1,11 @@
 //! The types that the other folders share. Nothing here does I/O.
 
 pub mod cgroup;
+pub mod chosen;
 pub mod counters;
 pub mod entry;
 pub mod host;
+pub mod label;
 pub mod observation;
 pub mod profile;
 pub mod reason;

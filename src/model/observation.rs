@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::reason::Reason;
-use super::sample::{CpuSample, Gap, Identity, Source};
+use super::sample::{CpuSample, Gap, Identity, Launch, Source};
 use super::syscall::SyscallCount;
 
 #[derive(Clone, Debug, Default)]
@@ -67,6 +67,7 @@ pub struct ObservedProcess {
     pub who: Identity,
     pub parent: Option<u32>,
     pub other_cgroups: Vec<Arc<str>>,
+    pub launch: Option<Arc<Launch>>,
     pub resident_bytes: Option<u64>,
     /// Where /proc last saw it, for when no probe did.
     pub last_cpu: Option<u32>,

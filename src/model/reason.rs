@@ -22,6 +22,9 @@ pub enum Reason {
     VerifierRejects(Arc<str>),
     BrokenProbe(Arc<str>),
     CallFailed(Facility, i32),
+    PerfTooOld,
+    /// Why BPF failed, and why perf did.
+    NeitherSource(Arc<Reason>, Arc<Reason>),
 
     // A source lacks a file.
     Unreadable(SystemFile, Arc<str>),
@@ -30,6 +33,8 @@ pub enum Reason {
     NoSyscallTracepoints,
     ForeignProc,
     Hidepid,
+    NoTicks,
+    CpusRenumbered,
 
     // A source is off.
     ProcSourceChosen,
@@ -89,6 +94,9 @@ pub enum Facility {
 pub struct Privilege {
     /// Root can lack capabilities too, in a container or a service, and sudo is then no cure.
     pub is_root: bool,
+    /// The kernel has no `CAP_BPF` or `CAP_PERFMON`, which came in 5.8.
+    #[serde(default)]
+    pub is_old_kernel: bool,
     /// `None` for BPF, which that setting does not govern.
     pub paranoid: Option<Paranoid>,
 }
@@ -121,9 +129,19 @@ impl Reason {
         Self::Unreadable(file, error.to_string().into())
     }
 
+    /// Privilege alone mends BPF where that is all it lacks, and perf's fault is then beside the point.
+    pub fn neither_source(bpf: Self, perf: Self) -> Self {
+        if bpf == perf || matches!(bpf, Self::NeedsPrivilege(it) if !it.is_old_kernel) {
+            bpf
+        } else {
+            Self::NeitherSource(bpf.into(), perf.into())
+        }
+    }
+
     pub fn is_cured_by_sudo(&self) -> bool {
         match self {
             Self::NeedsPrivilege(privilege) => !privilege.is_root,
+            Self::NeitherSource(bpf, perf) => bpf.is_cured_by_sudo() || perf.is_cured_by_sudo(),
             Self::TracefsUnreadable(_) | Self::Hidepid => true,
             _ => false,
         }

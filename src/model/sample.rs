@@ -1,5 +1,6 @@
 //! The counts of one interval, before any rate or cost is worked out.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -144,9 +145,28 @@ pub struct Identity {
     /// The process is outside kptitop's PID namespace, so `pid` is the host's number for it.
     pub pid_is_hosts: bool,
     pub name: Arc<str>,
+    /// The script, jar or main class that an interpreter runs.
+    pub label: Option<Arc<str>>,
     pub cgroup: Option<Arc<str>>,
     /// Kernel threads never switch to user page tables, so they pay nothing.
     pub kernel_thread: bool,
+}
+
+impl Identity {
+    /// `nginx`, or `orders.py (python3)`. The label is first, so that a cut leaves what tells most.
+    pub fn title(&self) -> Cow<'_, str> {
+        match &self.label {
+            Some(label) => format!("{label} ({})", self.name).into(),
+            None => Cow::Borrowed(&self.name),
+        }
+    }
+}
+
+/// Who started a process, and how. It can hold secrets, so it is for the screen alone.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Launch {
+    pub user: Arc<str>,
+    pub command_line: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -196,6 +216,9 @@ impl ProcessSample {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LiveDetail {
     pub parent: Option<u32>,
+    /// It is a descendant of a process that `-p` chose, and `--children` was given.
+    pub is_chosen_descendant: bool,
+    pub launch: Option<Arc<Launch>>,
     /// Its paths in other cgroup hierarchies than the one that names it.
     pub other_cgroups: Vec<Arc<str>>,
     pub by_cpu: Vec<CpuShare>,

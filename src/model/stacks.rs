@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::cgroup::is_under;
+use super::chosen::Chosen;
 use super::syscall::SyscallId;
 
 /// The event that a capture samples.
@@ -164,7 +165,7 @@ impl Capture {
     }
 
     /// Only these processes, and only those in or below this cgroup.
-    pub fn narrowed(&self, pids: Option<&[u32]>, cgroup: Option<&str>) -> Self {
+    pub fn narrowed(&self, chosen: Option<&Chosen>, cgroup: Option<&str>) -> Self {
         let mut narrow = self.clone();
         narrow.processes.retain(|owner| {
             let is_under = |wanted| {
@@ -173,18 +174,18 @@ impl Capture {
                     .as_deref()
                     .is_some_and(|own| is_under(own, wanted))
             };
-            pids.is_none_or(|pids| pids.contains(&owner.pid)) && cgroup.is_none_or(is_under)
+            chosen.is_none_or(|it| it.holds(owner.pid, &owner.name, None))
+                && cgroup.is_none_or(is_under)
         });
         let kept: BTreeSet<u32> = narrow.processes.iter().map(|owner| owner.pid).collect();
         narrow.sites.retain(|site| kept.contains(&site.pid));
         narrow.threads.retain(|thread| kept.contains(&thread.pid));
-        narrow.scope = label_of(pids, cgroup).or(narrow.scope);
+        narrow.scope = label_of(chosen, cgroup).or(narrow.scope);
         narrow
     }
 }
 
-pub fn label_of(pids: Option<&[u32]>, cgroup: Option<&str>) -> Option<String> {
-    let pids = pids.map(|pids| Vec::from_iter(pids.iter().map(u32::to_string)).join(","));
-    let of_pids = pids.map(|list| format!("pid {list}"));
-    of_pids.or(cgroup.map(|path| format!("cgroup {path}")))
+pub fn label_of(chosen: Option<&Chosen>, cgroup: Option<&str>) -> Option<String> {
+    let of_processes = chosen.map(Chosen::to_string);
+    of_processes.or(cgroup.map(|path| format!("cgroup {path}")))
 }

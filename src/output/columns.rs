@@ -168,7 +168,7 @@ fn members(row: &Row) -> Value {
 
 fn command(row: &Row) -> Cow<'_, str> {
     match row.process() {
-        Some(process) if process.who.pid_is_hosts => format!("host:{}", process.who.name).into(),
+        Some(process) if process.who.pid_is_hosts => format!("host:{}", process.who.title()).into(),
         _ => row.name(),
     }
 }
@@ -176,7 +176,7 @@ fn command(row: &Row) -> Cow<'_, str> {
 fn short_cgroup(row: &Row) -> Cow<'_, str> {
     row.process()
         .and_then(|process| process.who.cgroup.as_deref())
-        .map_or("-".into(), |path| cgroup::short_name(path).into())
+        .map_or("-".into(), |path| cgroup::title(path).into())
 }
 
 fn top_syscalls(row: &Row) -> Cow<'_, str> {
@@ -210,7 +210,7 @@ pub static TID: Column = Column::number("tid", "TID", 7, Count, id).help("A thre
 pub static THREAD: Column =
     Column::text("thread", "THREAD", 13, Row::name).help("A thread's name.");
 pub static COMMAND: Column = Column::text("name", "COMMAND", 15, command)
-    .help("The process's name. host: marks one outside this PID namespace, under the host's pid.");
+    .help("The process's name, after its script, jar or main class if it is an interpreter. host: marks one outside this PID namespace, under the host's pid.");
 pub static GROUP: Column =
     Column::text("group", "GROUP", 22, Row::name).help("A cgroup's short name, or a command name.");
 pub static SYSCALL: Column = Column::text("syscall", "SYSCALL", 20, Row::name)

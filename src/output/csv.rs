@@ -12,7 +12,7 @@ fn figures() -> impl Iterator<Item = &'static Column> {
 pub fn header() -> String {
     let keys: Vec<&str> = figures().map(|column| column.key).collect();
     format!(
-        "time,interval_s,scope,cpu,pid,name,cgroup,{},basis,inexact\n",
+        "time,interval_s,scope,cpu,pid,name,cgroup,{},basis,inexact,label\n",
         keys.join(",")
     )
 }
@@ -72,12 +72,14 @@ pub fn row(report: &Report, row: &Row) -> String {
         .cost(report.lead)
         .as_ref()
         .map_or("", |estimate| estimate.basis.name());
+    let label = row.process().and_then(|it| it.who.label.as_deref());
     format!(
-        "{},{},{subject},{},{basis},{}\n",
+        "{},{},{subject},{},{basis},{},{}\n",
         timestamp(report.end_unix_ms),
         rounded(report.interval_s),
         numbers.join(","),
-        inexact.join(" ")
+        inexact.join(" "),
+        text_field(label.unwrap_or_default())
     )
 }
 

@@ -194,7 +194,7 @@ fn process(row: &Row, total: &Fields) -> Option<Json> {
     let mut fields = Fields::of(
         row,
         &columns::COUNTED_FOR_PROCESSES,
-        json!({ "pid": who.pid, "name": who.name, "cgroup": who.cgroup }),
+        json!({ "pid": who.pid, "name": who.name, "label": who.label, "cgroup": who.cgroup }),
     );
     if who.cgroup.is_none() {
         fields.unavailable.insert(

@@ -5,7 +5,8 @@ use std::fmt::Write;
 
 use super::columns::{self, Column, Getter, Unit};
 use super::json::rounded;
-use crate::analysis::report::{GroupBy, Report, Row};
+use crate::analysis::report::{GroupBy, GroupKey, Report, Row, Subject};
+use crate::model::cgroup;
 use crate::model::host::{Host, KptiState};
 use crate::model::value::number;
 use crate::text::human::printable;
@@ -62,6 +63,27 @@ fn label(name: &str, value: &str) -> String {
         "{name}=\"{}\"",
         printable(value).replace('\\', "\\\\").replace('"', "\\\"")
     )
+}
+
+/// What tells a group's series from all others. `command` and `cgroup` alone do not.
+fn labels_of(row: &Row) -> String {
+    let Subject::Group { key, .. } = &row.subject else {
+        return label("syscall", &row.name());
+    };
+    match key {
+        GroupKey::Command { name, label: None } => label("command", name),
+        GroupKey::Command {
+            name,
+            label: Some(script),
+        } => {
+            format!("{},{}", label("command", name), label("label", script))
+        }
+        GroupKey::Cgroup(None) => label("cgroup", &row.name()),
+        GroupKey::Cgroup(Some(path)) => {
+            let short_name = cgroup::short_name(path);
+            format!("{},{}", label("cgroup", &short_name), label("path", path))
+        }
+    }
 }
 
 fn base_units(column: &Column, row: &Row) -> Option<f64> {
@@ -262,7 +284,7 @@ impl Metrics {
             .take(MOST_LABEL_VALUES / 2)
             .enumerate()
         {
-            let name = printable(&row.name()).into_owned();
+            let name = labels_of(row);
             // The dearest of all is never left out, since it is what an alert is about.
             if rank == 0 && admitted.len() == MOST_LABEL_VALUES && !admitted.contains_key(&name) {
                 let stalest = admitted
@@ -285,17 +307,9 @@ impl Metrics {
                 .iter()
                 .filter_map(|row| Some((row, base_units(column, row)?)))
             {
-                let name = printable(&row.name()).into_owned();
-                *sums
-                    .entry(label(
-                        label_name,
-                        if admitted.contains_key(&name) {
-                            &name
-                        } else {
-                            "(other)"
-                        },
-                    ))
-                    .or_default() += value;
+                let own = Some(labels_of(row)).filter(|labels| admitted.contains_key(labels));
+                let labels = own.unwrap_or_else(|| label(label_name, "(other)"));
+                *sums.entry(labels).or_default() += value;
             }
             let help = format!(
                 "By {label_name}, where a ratio of 1 is one CPU. {}",
@@ -315,6 +329,25 @@ impl Metrics {
 mod tests {
     use super::*;
     use crate::fixtures::{host, process, report, sample};
+
+    #[test]
+    fn namesakes_are_separate_series() {
+        let here = host(KptiState::On, true);
+        let mut services = Vec::new();
+        for (pid, script, path) in [(1, "a.py", "/a/web"), (2, "b.py", "/b/web")] {
+            let mut service = process(pid, "python3", 9.0, &[("read", 1000)]);
+            service.who.label = Some(script.into());
+            service.who.cgroup = Some(path.into());
+            services.push(service);
+        }
+        let page = Metrics::default().page(&here, &report(&here, &sample(2, services)));
+        for series in [
+            r#"command_syscalls_per_second{command="python3",label="b.py"} 1000"#,
+            r#"cgroup_syscalls_per_second{cgroup="web",path="/a/web"} 1000"#,
+        ] {
+            assert!(page.contains(series), "{page}");
+        }
+    }
 
     #[test]
     fn labels_stay_bounded_and_inert_and_missing_figures_are_absent() {

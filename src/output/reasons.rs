@@ -63,6 +63,12 @@ pub fn why(reason: &Reason) -> Cow<'_, str> {
             let error = io::Error::from_raw_os_error(*errno);
             format!("{} failed: {error}", syscall_of(*facility)).into()
         }
+        PerfTooOld => "kptitop's use of perf events needs Linux 3.14".into(),
+        NeitherSource(bpf, perf) => format!("BPF: {}; perf: {}", why(bpf), why(perf)).into(),
+        NoTicks => "/proc/stat counts no CPU time here, as under gVisor".into(),
+        CpusRenumbered => "/proc/stat is a container's view, as from lxcfs, with other numbers \
+                           for the CPUs"
+            .into(),
         Unreadable(file, error) => format!("can't read {}: {error}", name_of(*file)).into(),
         TracefsUnmounted => "tracefs is not mounted".into(),
         TracefsUnreadable(folder) => format!("{folder} is not readable").into(),
@@ -117,6 +123,11 @@ pub fn cure(reason: &Reason) -> Option<Cow<'static, str>> {
     use Reason::*;
     Some(match reason {
         NeedsPrivilege(privilege) => privilege_cure(privilege).into(),
+        NeitherSource(bpf, perf) => match **bpf {
+            NoRawTracepoints | VerifierRejects(_) | NotInKernel(_) => cure(perf)?,
+            _ => cure(bpf).or_else(|| cure(perf))?,
+        },
+        NoTicks | CpusRenumbered => "run kptitop on the host".into(),
         UserNamespace => "run as root on the host".into(),
         Seccomp(facility) => format!(
             "allow {} in the container's or service's seccomp profile, or run outside it",
@@ -149,9 +160,13 @@ fn privilege_cure(privilege: &Privilege) -> String {
         "run with sudo, or with"
     };
     let Some(paranoid) = privilege.paranoid else {
-        return format!("{grant} CAP_BPF and CAP_PERFMON");
+        return if privilege.is_old_kernel {
+            format!("{grant} CAP_SYS_ADMIN")
+        } else {
+            format!("{grant} CAP_BPF and CAP_PERFMON")
+        };
     };
-    let capability = if paranoid.needs_sys_admin() {
+    let capability = if paranoid.needs_sys_admin() || privilege.is_old_kernel {
         "CAP_SYS_ADMIN"
     } else {
         "CAP_PERFMON"

@@ -1,7 +1,7 @@
 //! The one line that says what KPTI costs, who pays it, and what would help.
 
 use crate::analysis::advice::Advice;
-use crate::analysis::report::{GroupBy, Lead, Report, Row, Severity};
+use crate::analysis::report::{GroupBy, Lead, Report, Severity};
 use crate::cost::Estimate;
 use crate::model::host::{Arch, Host, KptiState, Tlb};
 use crate::model::value::Quality;
@@ -121,13 +121,9 @@ fn payer(report: &Report, total: &Estimate) -> Option<String> {
 }
 
 fn top_command(report: &Report) -> Option<(String, f64)> {
-    let mut by_name = rustc_hash::FxHashMap::<&str, (f64, &Row)>::default();
-    for row in &report.processes {
-        by_name
-            .entry(&row.process()?.who.name)
-            .or_insert((0.0, row))
-            .0 += row.cost_cpu_pct(report.lead).unwrap_or(0.0);
-    }
-    let (cpu_pct, row) = by_name.into_values().max_by(|a, b| a.0.total_cmp(&b.0))?;
-    Some((GroupBy::Command.name_of(row), cpu_pct))
+    let dearest = report.groups(GroupBy::Command).into_iter().next()?;
+    Some((
+        dearest.name().into_owned(),
+        dearest.cost_cpu_pct(report.lead)?,
+    ))
 }

@@ -1,6 +1,6 @@
 //! The small sections that add a field or two to a sample's figures.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::values::{GAPS, QUALITIES, code, decode, put, take};
 use crate::model::reason::Reason;
@@ -56,6 +56,25 @@ pub fn read_processes(body: &mut &[u8], sample: &mut Sample) -> Result<()> {
         if let Some(set) = &mut process.working_set {
             set.hugetlb_bytes = hugetlb_bytes;
         }
+    }
+    Ok(())
+}
+
+/// Few processes have one, so each comes after its place in the sample.
+pub fn write_labels(sample: &Sample, body: &mut Vec<u8>) -> Result<()> {
+    for (place, process) in sample.processes.iter().enumerate() {
+        if let Some(label) = &process.who.label {
+            put(body, (place, &**label))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn read_labels(body: &mut &[u8], sample: &mut Sample) -> Result<()> {
+    while !body.is_empty() {
+        let (place, label): (usize, &str) = take(body)?;
+        let process = sample.processes.get_mut(place);
+        process.context("a label has no process")?.who.label = Some(label.into());
     }
     Ok(())
 }

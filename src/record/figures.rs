@@ -301,6 +301,7 @@ fn take_process(
             pid,
             pid_is_hosts,
             name: name.into(),
+            label: None,
             cgroup: cgroup.map(Into::into),
             kernel_thread,
         },

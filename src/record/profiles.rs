@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{Gid, Uid, geteuid};
 
+use crate::host::users;
 use crate::model::host::Host;
 use crate::model::profile::{self, Profile};
 use crate::sys::files::{Owner, Target};
@@ -66,8 +67,13 @@ fn read_and_parse(path: &Path) -> Result<Profile> {
     );
     let mut bytes = Vec::new();
     std::fs::File::open(path)?
-        .take(LARGEST_BYTES)
+        .take(LARGEST_BYTES + 1)
         .read_to_end(&mut bytes)?;
+    ensure!(
+        bytes.len() as u64 <= LARGEST_BYTES,
+        "it is over the limit of {} MiB for a profile",
+        LARGEST_BYTES >> 20
+    );
     parse(&bytes)
 }
 
@@ -184,23 +190,13 @@ fn id_in(variable: &str) -> Option<u32> {
     std::env::var(variable).ok()?.parse().ok()
 }
 
-fn home_in_passwd(uid: u32) -> Option<PathBuf> {
-    let passwd = std::fs::read("/etc/passwd").ok()?;
-    for line in String::from_utf8_lossy(&passwd).lines() {
-        let fields: Vec<&str> = line.split(':').collect();
-        if fields.get(2) == Some(&uid.to_string().as_str()) {
-            return fields.get(5).map(PathBuf::from);
-        }
-    }
-    None
-}
-
 /// The home and ids of whoever ran sudo.
 fn sudoer() -> Option<(PathBuf, Owner)> {
     let uid = id_in("SUDO_UID").filter(|uid| *uid != 0 && geteuid().is_root())?;
     let gid = id_in("SUDO_GID").unwrap_or(uid);
-    // A static binary can't ask the name service, and a directory user is not in /etc/passwd.
-    let home = home_in_passwd(uid)
+    // A directory user is not in /etc/passwd.
+    let home = users::find(uid)
+        .map(|user| user.home)
         .or_else(|| std::env::var_os("SUDO_HOME").map(PathBuf::from))
         .or_else(|| Some(Path::new("/home").join(std::env::var_os("SUDO_USER")?)))
         .filter(|home| home.is_dir())?;
@@ -261,6 +257,14 @@ mod tests {
             serde_json::to_value(&profile).unwrap(),
             serde_json::from_str::<serde_json::Value>(text).unwrap()
         );
+    }
+
+    #[test]
+    fn a_file_over_the_limit_is_refused_for_its_size() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, " ".repeat(5 << 20) + VERSION_1).unwrap();
+        let why = format!("{:#}", read(file.path()).unwrap_err());
+        assert!(why.contains("limit of 4 MiB"), "{why}");
     }
 
     #[test]

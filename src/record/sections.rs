@@ -36,6 +36,11 @@ const SECTIONS: &[Section] = &[
         read: additions::read_processes,
     },
     Section {
+        tag: "labels",
+        write: additions::write_labels,
+        read: additions::read_labels,
+    },
+    Section {
         tag: "observed",
         write: observed::write_seen,
         read: observed::read_seen,

@@ -5,6 +5,7 @@ use std::{fs, io};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::model::reason::{Facility, Paranoid, Privilege, Reason};
+use crate::sys::process::kernel_is_before;
 
 const CAP_SYS_ADMIN: u64 = 1 << 21;
 const CAP_PERFMON: u64 = 1 << 38;
@@ -19,6 +20,8 @@ const SPARE_DESCRIPTORS: usize = 12;
 struct Rights {
     is_root: bool,
     capabilities: u64,
+    lacks_cap_bpf: bool,
+    predates_perf_cloexec: bool,
     in_user_namespace: bool,
     has_seccomp_filter: bool,
     paranoid: Option<i32>,
@@ -40,12 +43,18 @@ impl Rights {
         let status = read_or_empty("/proc/self/status");
         let uid_map = read_or_empty("/proc/self/uid_map");
         let paranoid = read_or_empty("/proc/sys/kernel/perf_event_paranoid");
+        // Red Hat 8 has the newer capabilities on an older kernel, so the version can't tell.
+        let last_capability = read_or_empty("/proc/sys/kernel/cap_last_cap")
+            .trim()
+            .parse();
         let mapped_ids = uid_map.split_whitespace().nth(2);
         Self {
             is_root: nix::unistd::geteuid().is_root(),
             capabilities: field(&status, "CapEff:")
                 .and_then(|bits| u64::from_str_radix(bits, 16).ok())
                 .unwrap_or(0),
+            lacks_cap_bpf: last_capability.is_ok_and(|last: u32| last < CAP_BPF.ilog2()),
+            predates_perf_cloexec: kernel_is_before(3, 14),
             in_user_namespace: mapped_ids.is_some_and(|ids| ids != ALL_USER_IDS),
             has_seccomp_filter: field(&status, "Seccomp:") == Some("2"),
             paranoid: paranoid.trim().parse().ok(),
@@ -65,6 +74,7 @@ impl Rights {
             Facility::Bpf => {
                 return Some(Privilege {
                     is_root,
+                    is_old_kernel: self.lacks_cap_bpf,
                     paranoid: None,
                 });
             }
@@ -83,6 +93,7 @@ impl Rights {
         let is_allowed = paranoid.level <= needed || self.has(capability);
         (!is_allowed).then_some(Privilege {
             is_root,
+            is_old_kernel: self.lacks_cap_bpf,
             paranoid: Some(paranoid),
         })
     }
@@ -110,6 +121,7 @@ impl Rights {
             libc::ENOSYS => Reason::NotInKernel(facility),
             libc::EPERM | libc::EACCES => self.explain_refusal(facility),
             libc::EINVAL if facility == Facility::Bpf => Reason::NoRawTracepoints,
+            libc::EINVAL if self.predates_perf_cloexec => Reason::PerfTooOld,
             _ => Reason::CallFailed(facility, errno),
         }
     }
@@ -202,6 +214,24 @@ mod tests {
         ] {
             assert_eq!(rights.explain(Facility::Bpf, libc::EPERM), reason);
         }
+    }
+
+    #[test]
+    fn an_old_kernel_is_told_of_both_sources_and_of_capabilities_that_it_has() {
+        let old = Rights {
+            lacks_cap_bpf: true,
+            paranoid: Some(2),
+            ..Rights::default()
+        };
+        let perf = old.explain(Facility::PerfTracepoint, libc::EACCES);
+        let words = Reason::neither_source(Reason::NoRawTracepoints, perf).to_string();
+        assert!(
+            words.contains("4.17") && words.contains("CAP_SYS_ADMIN"),
+            "{words}"
+        );
+        assert!(!words.contains("--source perf") && !words.contains("CAP_PERFMON"));
+        let bpf = old.explain(Facility::Bpf, libc::EPERM).to_string();
+        assert!(!bpf.contains("CAP_BPF"), "{bpf}");
     }
 
     #[test]

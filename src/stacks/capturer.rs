@@ -59,19 +59,20 @@ impl Capturer {
         denial::raise_limits();
         let (source, rings) = open_source(request)?;
         let mut reader = Reader::new(request.by);
-        if let Source::Probe(probe) = &source
-            && probe.goes_by_pids()
-        {
+        let listing_probe = match &source {
+            Source::Probe(probe) if probe.goes_by_pids() => Some(probe),
+            _ => None,
+        };
+        if listing_probe.is_some() || matches!(request.scope, Scope::Processes(_)) {
             let members = request.scope.members();
-            for pid in &members {
-                probe.want(*pid);
+            if let Some(probe) = listing_probe {
+                for pid in &members {
+                    probe.want(*pid);
+                }
             }
-            reader.follows_forks = matches!(request.scope, Scope::Cgroup(_));
-            reader.only = Some(members.into_iter().collect());
-        }
-        if let Scope::Pids(pids) = &request.scope {
-            reader.only = Some(pids.iter().copied().collect());
-            for pid in pids.iter().take(MOST_READ_AHEAD) {
+            reader.follows_forks = request.scope.takes_in_forks();
+            reader.only = Some(members.iter().copied().collect());
+            for pid in members.iter().take(MOST_READ_AHEAD) {
                 let threads = pid_files::tids(*pid);
                 // The main thread may have ended, and then has no mappings to show.
                 reader.meet(*pid, threads.last().copied().unwrap_or(*pid));

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use crate::estimate::selection::Selection;
 use crate::model::cgroup;
+use crate::model::chosen::Chosen;
 use crate::model::host::Host;
 use crate::model::stacks::{By, label_of};
-use crate::sources::procfs::pid_files;
+use crate::sources::procfs::{pid_files, search};
 
 /// A budget that no probe can spend.
 const UNLIMITED: f64 = 4.0;
@@ -15,7 +16,7 @@ const UNLIMITED: f64 = 4.0;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Scope {
     Host,
-    Pids(Vec<u32>),
+    Processes(Chosen),
     /// As /proc/PID/cgroup gives it.
     Cgroup(String),
     /// Every process that kptitop starts from now on, and their descendants.
@@ -24,8 +25,8 @@ pub enum Scope {
 
 impl Scope {
     fn of(selection: &Selection) -> Self {
-        match (&selection.pids, &selection.cgroup) {
-            (Some(pids), _) => Self::Pids(pids.clone()),
+        match (&selection.processes, &selection.cgroup) {
+            (Some(chosen), _) => Self::Processes(chosen.clone()),
             (None, Some(path)) => Self::Cgroup(path.clone()),
             (None, None) => Self::Host,
         }
@@ -34,7 +35,7 @@ impl Scope {
     pub fn label(&self) -> Option<String> {
         match self {
             Self::Host => None,
-            Self::Pids(pids) => label_of(Some(pids), None),
+            Self::Processes(chosen) => label_of(Some(chosen), None),
             Self::Cgroup(path) => label_of(None, Some(path)),
             Self::Command(name) => Some(format!("command {name}")),
         }
@@ -44,7 +45,7 @@ impl Scope {
     pub fn members(&self) -> Vec<u32> {
         match self {
             Self::Host | Self::Command(_) => Vec::new(),
-            Self::Pids(pids) => pids.clone(),
+            Self::Processes(chosen) => search::running(chosen),
             Self::Cgroup(wanted) => {
                 let mut pids = pid_files::all_pids();
                 pids.retain(|pid| {
@@ -54,6 +55,11 @@ impl Scope {
                 pids
             }
         }
+    }
+
+    /// Whether a process that a member forks is one too.
+    pub fn takes_in_forks(&self) -> bool {
+        !matches!(self, Self::Processes(chosen) if chosen.is_fixed())
     }
 
     /// The cgroup's folder in the version 2 hierarchy, which is the only one that BPF can test.

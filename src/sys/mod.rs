@@ -8,6 +8,7 @@ pub mod files;
 pub mod last_resort;
 pub mod memory;
 pub mod process;
+pub mod ring;
 pub mod signals;
 pub mod trial;
 

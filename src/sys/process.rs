@@ -118,3 +118,7 @@ pub fn unix_ms_now() -> u64 {
         .unwrap_or_default()
         .as_millis() as u64
 }
+
+pub fn kernel_is_before(major: u8, minor: u8) -> bool {
+    procfs::KernelVersion::current().is_ok_and(|it| (it.major, it.minor) < (major, minor))
+}

@@ -9,7 +9,8 @@ const MAX_CPU: u32 = 65_535;
 
 /// Splits `1,200.5 MB` into 1200.5 and `MB`.
 fn number_and_unit(text: &str) -> Parsed<(f64, &str)> {
-    let text = text.trim();
+    // Our own screen puts these marks before a figure that is sampled, or a lower bound.
+    let text = text.trim().trim_start_matches(['~', '>']).trim_start();
     if text.starts_with('-') {
         return Err("it can't be negative".into());
     }
@@ -47,8 +48,30 @@ fn number_and_unit(text: &str) -> Parsed<(f64, &str)> {
     }
 }
 
+/// Much of the world writes fifty thousand as `50.000`. A program that prints `512.345` means a
+/// fraction, and has no reason to end it in a zero.
+fn refuse_thousands_point(text: &str) -> Parsed<()> {
+    let bare = text.trim().trim_end_matches("/s");
+    let Some((whole, fraction)) = bare.split_once('.') else {
+        return Ok(());
+    };
+    let is_group = fraction.len() == 3 && fraction.bytes().all(|byte| byte.is_ascii_digit());
+    let whole_number = whole.trim_start_matches(['~', '>', '+']).parse();
+    match whole_number {
+        Ok(1..=999_u32) if is_group && fraction.ends_with('0') => Err(format!(
+            "'{bare}' is ambiguous: write {whole}{fraction} for thousands, or drop the last zero"
+        )),
+        _ => Ok(()),
+    }
+}
+
 /// Events per second: `50k`, `1.2M`, `75,000`, `2e5/s`.
 pub fn rate(text: &str) -> Parsed<f64> {
+    refuse_thousands_point(text)?;
+    scaled_rate(text)
+}
+
+fn scaled_rate(text: &str) -> Parsed<f64> {
     let (number, unit) = number_and_unit(text)?;
     let unit = ["/sec", "/s"]
         .iter()
@@ -74,6 +97,7 @@ pub fn rate(text: &str) -> Parsed<f64> {
 
 /// Bytes. `MB` is decimal; `MiB` and a bare `M` are binary, as in dd.
 pub fn size(text: &str) -> Parsed<u64> {
+    refuse_thousands_point(text)?;
     let (number, unit) = number_and_unit(text)?;
     let lower = unit.to_ascii_lowercase();
     let power = |letter: &str| {
@@ -176,17 +200,23 @@ pub fn pid(text: &str) -> Parsed<u32> {
     }
 }
 
-/// Pids parted by commas or spaces, as `pgrep` and `pidof` print them.
-pub fn pid_list(text: &str) -> Parsed<Vec<u32>> {
-    let words = text
-        .split(|c: char| c == ',' || c.is_whitespace())
-        .filter(|word| !word.is_empty());
-    let pids = words.map(pid).collect::<Parsed<Vec<_>>>()?;
-    if pids.is_empty() {
-        Err("no pid was given".into())
-    } else {
-        Ok(pids)
+/// Pids and names parted by commas. Pids may be parted by spaces too, as `pidof` prints them.
+pub fn pids_and_names(text: &str) -> Parsed<(Vec<u32>, Vec<String>)> {
+    let mut pids = Vec::new();
+    let mut names = Vec::new();
+    for part in text.split(',') {
+        if part.contains(char::is_alphabetic) {
+            names.push(part.trim().to_owned());
+        } else {
+            for word in part.split_whitespace() {
+                pids.push(pid(word)?);
+            }
+        }
     }
+    if pids.is_empty() && names.is_empty() {
+        return Err("no pid or name was given".into());
+    }
+    Ok((pids, names))
 }
 
 /// Two rates above zero, `BEFORE,AFTER`. Thousands commas are read where only one split is possible.
@@ -196,7 +226,8 @@ pub fn rate_pair(text: &str) -> Parsed<(f64, f64)> {
         .match_indices(',')
         .map(|(at, _)| (&text[..at], &text[at + 1..]))
         .filter(|(_, after)| !zero_padded(after))
-        .filter_map(|(before, after)| Some((rate(before).ok()?, rate(after).ok()?)))
+        // Only their ratio counts, and that is the same however a point in both is read.
+        .filter_map(|(before, after)| Some((scaled_rate(before).ok()?, scaled_rate(after).ok()?)))
         .collect();
     match readings[..] {
         [(before, after)] if before > 0.0 && after > 0.0 => Ok((before, after)),
@@ -215,7 +246,7 @@ mod tests {
     fn rates_in_each_ordinary_spelling() {
         for text in [
             "75000", "75,000", "75k", "75K", " 75 k ", "0.075M", "7.5e4", "75_000", "75 000",
-            "75k/s", "+75000",
+            "75k/s", "+75000", "~75k", ">75k", "75.000k",
         ] {
             assert_eq!(rate(text), Ok(75_000.0), "{text}");
         }
@@ -223,7 +254,9 @@ mod tests {
 
     #[test]
     fn ambiguous_spellings_are_refused_by_name() {
-        for text in ["1,5", "0,500", "1.200,5", "12,34k", "5m"] {
+        for text in [
+            "1,5", "0,500", "1.200,5", "12,34k", "5m", "50.000", "1.500/s",
+        ] {
             assert!(
                 rate(text).is_err_and(|why| why.contains("ambiguous")),
                 "{text}"
@@ -260,7 +293,10 @@ mod tests {
         for text in ["", "3-1", "0-", "a", "0-4000000000"] {
             assert!(cpu_list(text).is_err(), "{text}");
         }
-        assert_eq!(pid_list("1,2 3"), Ok(vec![1, 2, 3]));
+        assert_eq!(
+            pids_and_names("1,Web Content,2 3"),
+            Ok((vec![1, 2, 3], vec!["Web Content".into()]))
+        );
         assert_eq!(rate_pair("31k,23k"), Ok((31e3, 23e3)));
         assert_eq!(rate_pair("31,353,22,795"), Ok((31_353.0, 22_795.0)));
         assert!(rate_pair("1,200,300").is_err_and(|why| why.contains("ambiguous")));
@@ -273,7 +309,7 @@ mod tests {
         fn any_text_is_read_or_refused(text in "[-+0-9.,eEkMGiBmsh%/ é]{0,12}|\\PC{0,8}") {
             prop_assert!(rate(&text).ok().is_none_or(|per_s| per_s.is_finite() && per_s >= 0.0));
             prop_assert!(duration(&text).ok().is_none_or(|time| !time.is_zero()));
-            let _ = (size(&text), percent(&text), cpu_list(&text), rate_pair(&text), pid_list(&text));
+            let _ = (size(&text), percent(&text), cpu_list(&text), rate_pair(&text), pids_and_names(&text));
         }
     }
 }

@@ -12,6 +12,7 @@ use super::timeline::{Point, Timeline};
 use crate::analysis::advice::{self, Advice, TrendPoint};
 use crate::analysis::report::{Report, Row};
 use crate::cost::CostModel;
+use crate::model::chosen::Chosen;
 use crate::model::host::Host;
 use crate::model::profile::Profile;
 use crate::model::sample::Sample;
@@ -309,7 +310,7 @@ impl App {
         self.stacks.found = None;
         if let Some(capture) = capture {
             let pid = self.stacks.ask.as_ref().and_then(|ask| ask.pid);
-            let capture = capture.narrowed(pid.as_ref().map(std::slice::from_ref), None);
+            let capture = capture.narrowed(pid.map(Chosen::pid).as_ref(), None);
             self.stacks.show(&self.host, &self.model, capture);
         }
     }

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::cmp::Ordering;
 
-use crate::analysis::report::{GroupBy, Report, Row, Subject};
+use crate::analysis::report::{GroupBy, GroupKey, Report, Row, Subject};
 use crate::model::value::number;
 use crate::output::columns::{self, Column, Columns, Getter};
 
@@ -12,7 +12,7 @@ pub enum Topic {
     Cpus,
     Processes,
     Groups(GroupBy),
-    Members(GroupBy, String),
+    Members(GroupKey),
     Syscalls,
     SyscallsOf(u32),
     CallersOf(String),
@@ -97,8 +97,8 @@ impl Listing {
             Topic::Cpus => report.selected_cpus().map(Cow::Borrowed).collect(),
             Topic::Processes => processes().map(Cow::Borrowed).collect(),
             Topic::Groups(by) => owned(report.groups(*by)),
-            Topic::Members(by, name) => processes()
-                .filter(|row| by.name_of(row) == *name)
+            Topic::Members(key) => processes()
+                .filter(|row| key.holds(row))
                 .map(Cow::Borrowed)
                 .collect(),
             Topic::Syscalls => owned(report.syscall_rows(processes())),
@@ -150,9 +150,7 @@ impl Listing {
     pub fn topic_under(&self, row: &Row) -> Option<Topic> {
         match (&row.subject, &self.topic) {
             (Subject::Process(process), _) => Some(Topic::SyscallsOf(process.who.pid)),
-            (Subject::Group { name, .. }, Topic::Groups(by)) => {
-                Some(Topic::Members(*by, name.clone()))
-            }
+            (Subject::Group { key, .. }, _) => Some(Topic::Members(key.clone())),
             (Subject::Syscall { name, .. }, _) => Some(Topic::CallersOf(name.to_string())),
             _ => None,
         }
@@ -166,7 +164,7 @@ fn searched_text(row: &Row) -> Cow<'_, str> {
             format!(
                 "{} {} {} {}",
                 who.pid,
-                who.name,
+                who.title(),
                 who.cgroup.as_deref().unwrap_or_default(),
                 columns::CGROUP.cell(row)
             )

@@ -14,6 +14,7 @@ use super::terminal::{Screen, forward_input};
 use super::timeline::Timeline;
 use crate::collect::{Feed, Request, Settings};
 use crate::estimate::selection::Selection;
+use crate::model::chosen::Chosen;
 use crate::model::host::Host;
 use crate::model::reason::Reason;
 use crate::model::sample::{Sample, WorkingSet};
@@ -178,6 +179,7 @@ impl Session {
                 &Settings {
                     interval,
                     first_within,
+                    with_launches: true,
                     ..settings.clone()
                 },
             )?);
@@ -205,7 +207,7 @@ impl Session {
         let budget = settings.budget.map(|budget| budget * BORROWED_SHARE);
         let mut request = stacks::Request::like(&self.app.host, &settings.selection, budget);
         if let Some(pid) = ask.pid {
-            request.scope = Scope::Pids(vec![pid]);
+            request.scope = Scope::Processes(Chosen::pid(pid));
         }
         request.by = ask.by;
         request.only_syscall = ask.only_syscall.as_deref().and_then(stacks::syscall_number);

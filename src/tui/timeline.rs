@@ -158,10 +158,10 @@ impl Timeline {
             };
             last = number;
             if let Some(capture) = sample.stacks {
-                let pids = selection.pids.as_deref();
+                let chosen = selection.processes.as_ref();
                 return (
                     last,
-                    Some(capture.narrowed(pids, selection.cgroup.as_deref())),
+                    Some(capture.narrowed(chosen, selection.cgroup.as_deref())),
                 );
             }
             ahead += Duration::from_nanos(sample.elapsed_ns);

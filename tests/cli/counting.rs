@@ -29,7 +29,7 @@ fn watching(options: &str, work: impl FnOnce()) -> Vec<Value> {
     json_lines(&std::fs::read_to_string(file).unwrap())
 }
 
-fn last_cpu() -> usize {
+pub fn last_cpu() -> usize {
     let allowed = nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0)).unwrap();
     (0..1024)
         .rfind(|cpu| allowed.is_set(*cpu).unwrap_or(false))

@@ -57,7 +57,13 @@ fn every_example_runs() {
         {
             std::fs::copy("tests/formats/recording-v1.kpti", folder.path().join(name)).unwrap();
         }
-        std::fs::create_dir(folder.path().join("sosreport")).unwrap();
+        let captured = folder.path().join("sosreport/proc");
+        std::fs::create_dir_all(&captured).unwrap();
+        std::fs::write(
+            captured.join("cpuinfo"),
+            "processor : 0\nflags : pti pcid\n",
+        )
+        .unwrap();
         let listen = if arguments == " serve" {
             " --listen 127.0.0.1:0"
         } else {

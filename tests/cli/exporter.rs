@@ -111,3 +111,34 @@ fn prometheus_scrapes_it_and_answers_the_dashboards_queries() {
         });
     }
 }
+
+#[test]
+fn two_hundred_clients_at_once_are_all_answered() {
+    let _alone = crate::alone();
+    let (_server, port) = serve("1");
+    let clients: Vec<TcpStream> = (0..200)
+        .map(|_| TcpStream::connect(("127.0.0.1", port)).unwrap())
+        .collect();
+    for mut client in &clients {
+        client.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    }
+    for client in clients {
+        assert!(std::io::read_to_string(client).unwrap().contains("200 OK"));
+    }
+}
+
+/// An old systemd passes over a name that it lacks, which turns a list of allowed calls into a trap.
+#[test]
+fn the_unit_only_denies_syscalls_and_names_no_group_of_them() {
+    let unit = std::fs::read_to_string("assets/kptitop.service").unwrap();
+    let filters: Vec<&str> = unit
+        .lines()
+        .filter_map(|line| line.strip_prefix("SystemCallFilter="))
+        .collect();
+    assert!(!filters.is_empty());
+    for filter in filters {
+        for name in filter.strip_prefix('~').unwrap().split(' ') {
+            assert!(name.parse::<syscalls::Sysno>().is_ok(), "{name}");
+        }
+    }
+}

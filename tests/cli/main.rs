@@ -4,10 +4,12 @@
 mod support;
 
 mod calibration;
+mod choosing;
 mod counting;
 mod docs;
 mod exporter;
 mod leaving;
+mod odd_hosts;
 mod published;
 mod recording;
 mod screen;

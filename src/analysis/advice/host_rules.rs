@@ -3,13 +3,44 @@
 use super::Advice;
 use crate::analysis::report::{Lead, Report};
 use crate::model::host::{Arch, Host, KptiState, Tlb};
-use crate::text::human::percent;
+use crate::text::human::{percent, printable};
 
 pub fn advise(host: &Host, report: Option<&Report>) -> Vec<Advice> {
-    [missing_pcid(host, report), forced_on(host, report)]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        not_modelled(host),
+        missing_pcid(host, report),
+        forced_on(host, report),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
+}
+
+/// Where kptitop can't judge a host, silence would read as a clean bill.
+fn not_modelled(host: &Host) -> Option<Advice> {
+    let (headline, evidence) = match &host.other_arch {
+        Some(arch) => (
+            format!("kptitop does not model {arch}"),
+            format!(
+                "{}. Its own mitigations may cost much, and kptitop has no prices for them.",
+                printable(&host.kpti_evidence)
+            ),
+        ),
+        None if host.is_gvisor() => (
+            "Run kptitop outside gVisor".into(),
+            "gVisor answers syscalls itself, at a cost that kptitop does not model, and hides the \
+             real kernel's mitigations."
+                .into(),
+        ),
+        None => return None,
+    };
+    Some(Advice {
+        id: "not_modelled",
+        headline,
+        evidence,
+        command: None,
+        gain_cpu_pct: None,
+    })
 }
 
 const SHOW_FLAGS: &str = "grep -o -w -e pcid -e invpcid /proc/cpuinfo | sort -u";
@@ -104,7 +135,12 @@ fn forced_on(host: &Host, report: Option<&Report>) -> Option<Advice> {
         Arch::Aarch64 => {
             "kpti=1 or KASLR turned it on. It then only hides the kernel's address; kpti=0 gives that up."
         }
-        _ => "The boot option pti=on forces it; without that option the kernel leaves it off.",
+        _ if host.has_boot_option("pti=on") => {
+            "The boot option pti=on forces it; without that option the kernel leaves it off."
+        }
+        _ => {
+            "No boot option forces it. Old backports turn it on for every Intel CPU; a newer kernel leaves it off."
+        }
     };
     (host.kpti == KptiState::On && host.meltdown_affected == Some(false)).then(|| Advice {
         id: "kpti_forced",

@@ -45,7 +45,8 @@ fn gain(report: &Report, walk_pct: Option<f64>, refill_cpu_pct: f64) -> Option<f
 
 fn huge_data(host: &Host, report: &Report, row: &Row, refill_cpu_pct: f64) -> Option<Advice> {
     let process = row.process().filter(|process| !process.exited)?;
-    let (name, pid) = (printable(&process.who.name), process.who.pid);
+    let name = printable(&process.who.title()).into_owned();
+    let pid = process.who.pid;
     let walk_pct = heavy_walks(report, |counters| &counters.dtlb_walk_pct);
     let setting = host.huge_pages.transparent.as_deref().unwrap_or("unknown");
     let (finding, command) = match process.working_set {
@@ -90,7 +91,7 @@ fn huge_data(host: &Host, report: &Report, row: &Row, refill_cpu_pct: f64) -> Op
 
 fn huge_text(host: &Host, report: &Report, row: &Row, refill_cpu_pct: f64) -> Option<Advice> {
     let process = row.process().filter(|process| !process.exited)?;
-    let name = printable(&process.who.name);
+    let name = printable(&process.who.title()).into_owned();
     let walk_pct = heavy_walks(report, |counters| &counters.itlb_walk_pct);
     let evidence = match process.working_set {
         Some(set) => {

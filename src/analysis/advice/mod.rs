@@ -90,6 +90,7 @@ fn payers(report: &Report) -> impl Iterator<Item = (&Row, f64)> {
 
 fn not_the_cause(host: &Host, report: Option<&Report>) -> Option<Advice> {
     let evidence = match host.kpti {
+        _ if host.other_arch.is_some() => return None,
         KptiState::Off if host.hypervisor.as_deref() == Some("Xen PV") => return None,
         KptiState::Off => "KPTI is off, so it costs nothing. Other mitigations, the hypervisor or \
                            the work itself may have changed."

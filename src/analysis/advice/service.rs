@@ -1,5 +1,6 @@
 //! The processes of one name, taken together. Sixteen small workers are one large service.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use crate::analysis::report::{Report, Row};
@@ -9,7 +10,7 @@ use crate::model::value::{Value, number};
 const MOST_PIDS: usize = 4;
 
 pub struct Service<'a> {
-    pub name: &'a str,
+    pub name: Cow<'a, str>,
     pub rows: Vec<&'a Row>,
     /// As a share of one CPU.
     pub cost_cpu_pct: f64,
@@ -23,10 +24,10 @@ pub struct Calls {
 
 /// Dearest first. A kernel thread never enters from user mode, so it is in none.
 pub fn services(report: &Report) -> Vec<Service<'_>> {
-    let mut by_name: BTreeMap<&str, Vec<&Row>> = BTreeMap::new();
+    let mut by_name: BTreeMap<Cow<str>, Vec<&Row>> = BTreeMap::new();
     for row in &report.processes {
         if let Some(process) = row.process().filter(|process| !process.who.kernel_thread) {
-            by_name.entry(&process.who.name).or_default().push(row);
+            by_name.entry(process.who.title()).or_default().push(row);
         }
     }
     let mut services = Vec::new();
@@ -65,14 +66,17 @@ impl<'a> Service<'a> {
         let processes = || self.rows.iter().filter_map(|row| row.process());
         let is_reachable = processes()
             .all(|process| !process.exited && process.who.pid != 0 && !process.who.pid_is_hosts);
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-        let is_plain_name = self.name.starts_with(|c: char| c.is_ascii_alphabetic())
-            && self.name.chars().all(is_plain);
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./".contains(c);
+        let name = processes().next().map_or("", |process| {
+            process.who.label.as_ref().unwrap_or(&process.who.name)
+        });
+        let is_plain_name =
+            name.starts_with(|c: char| c.is_ascii_alphabetic()) && name.chars().all(is_plain);
         if is_reachable && self.rows.len() <= MOST_PIDS {
             let pids: Vec<String> = processes().map(|it| it.who.pid.to_string()).collect();
             format!("kptitop stacks -p {}", pids.join(","))
         } else if is_reachable && is_plain_name {
-            format!("kptitop stacks -p {}", self.name)
+            format!("kptitop stacks -p {name}")
         } else {
             "kptitop stacks".into()
         }

@@ -144,7 +144,7 @@ impl Habit<'_> {
 
     fn advice(&self, host: &Host, report: &Report) -> Option<Advice> {
         let cause = self.cause(host)?;
-        let name = printable(self.service.name);
+        let name = printable(&self.service.name);
         let top = self.top_name();
         let notable = self
             .members
@@ -224,7 +224,7 @@ impl Storm {
         let is_storm = cost_cpu_pct * report.cpu_count() as f64 >= WORTH_CPU_PCT
             && cost_cpu_pct >= Self::NOTABLE_SHARE * report.total.cost_cpu_pct(report.lead)?
             && per_s >= Self::NOTABLE_SHARE * all_per_s;
-        let name = printable(worst.name);
+        let name = printable(&worst.name);
         is_storm.then(|| Advice {
             id: self.id,
             headline: format!("Cut {name}'s {}", self.events),

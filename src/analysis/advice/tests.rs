@@ -113,7 +113,9 @@ fn pcid_hidden_switched_off_unused_or_absent() {
 #[test]
 fn kpti_is_questioned_only_on_an_unaffected_cpu() {
     let unaffected = || busy().host(|host| host.meltdown_affected = Some(false));
-    check("kpti_forced", "pti=on", unaffected(), busy());
+    let forced = unaffected().host(|host| host.boot_options = vec!["pti=on".into()]);
+    check("kpti_forced", "pti=on", forced, busy());
+    check("kpti_forced", "Old backports", unaffected(), busy());
     let heavy = Scenario::calling(&[("getppid", 2_000_000)]);
     let words = format!("{:?}", heavy.advice());
     assert!(

@@ -1,6 +1,7 @@
 //! Other cuts of a report's processes: by cgroup, by command name, and by syscall.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
@@ -10,6 +11,7 @@ use crate::cost::{Estimate, Span};
 use crate::model::cgroup;
 use crate::model::host::Tlb;
 use crate::model::reason::Reason;
+use crate::model::sample::Identity;
 use crate::model::value::{Quality, measured, number};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,17 +20,50 @@ pub enum GroupBy {
     Command,
 }
 
-impl GroupBy {
-    /// The name of the group that a process's row belongs to.
-    pub fn name_of(self, row: &Row) -> String {
-        match self {
-            Self::Command => row.name().into_owned(),
-            Self::Cgroup => {
-                let path = row
-                    .process()
-                    .and_then(|process| process.who.cgroup.as_deref());
-                path.map_or_else(|| "(unknown)".into(), cgroup::short_name)
+/// What the members of a group share. Two groups can have the same name, but never the same key.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum GroupKey {
+    Command {
+        name: Arc<str>,
+        label: Option<Arc<str>>,
+    },
+    /// The path of the service or container, if it is known.
+    Cgroup(Option<Arc<str>>),
+}
+
+impl GroupKey {
+    fn of(by: GroupBy, who: &Identity) -> Self {
+        match by {
+            GroupBy::Command => Self::Command {
+                name: who.name.clone(),
+                label: who.label.clone(),
+            },
+            GroupBy::Cgroup => {
+                Self::Cgroup(who.cgroup.as_deref().map(|path| cgroup::owner(path).into()))
             }
+        }
+    }
+
+    pub fn holds(&self, row: &Row) -> bool {
+        let by = match self {
+            Self::Command { .. } => GroupBy::Command,
+            Self::Cgroup(_) => GroupBy::Cgroup,
+        };
+        row.process()
+            .is_some_and(|process| Self::of(by, &process.who) == *self)
+    }
+
+    pub fn title(&self) -> String {
+        match self.clone() {
+            Self::Command { name, label } => {
+                let who = Identity {
+                    name,
+                    label,
+                    ..Identity::default()
+                };
+                who.title().into_owned()
+            }
+            Self::Cgroup(path) => path.map_or_else(|| "(unknown)".into(), |it| cgroup::title(&it)),
         }
     }
 }
@@ -42,14 +77,17 @@ pub fn dearest_first(mut rows: Vec<Row>, lead: Lead) -> Vec<Row> {
 
 impl Report {
     pub fn groups(&self, by: GroupBy) -> Vec<Row> {
-        let mut members: std::collections::BTreeMap<String, Vec<&Row>> = Default::default();
+        let mut members: std::collections::BTreeMap<GroupKey, Vec<&Row>> = Default::default();
         for row in &self.processes {
-            members.entry(by.name_of(row)).or_default().push(row);
+            if let Some(process) = row.process() {
+                let key = GroupKey::of(by, &process.who);
+                members.entry(key).or_default().push(row);
+            }
         }
         dearest_first(
             members
                 .into_iter()
-                .map(|(name, rows)| sum_rows(name, &rows))
+                .map(|(key, rows)| sum_rows(key, &rows))
                 .collect(),
             self.lead,
         )
@@ -142,9 +180,10 @@ impl Report {
     }
 }
 
-fn sum_rows(name: String, rows: &[&Row]) -> Row {
+fn sum_rows(key: GroupKey, rows: &[&Row]) -> Row {
     let mut sum = Row::empty(Subject::Group {
-        name,
+        name: key.title(),
+        key,
         members: rows.len(),
     });
     sum.busy_pct = sums::of(rows, |row| &row.busy_pct);

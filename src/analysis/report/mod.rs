@@ -9,7 +9,7 @@ mod tests;
 
 use std::borrow::Cow;
 
-pub use group::GroupBy;
+pub use group::{GroupBy, GroupKey};
 pub use pricing::Breakdown;
 
 use crate::analysis::counters::Counters;
@@ -93,6 +93,7 @@ pub enum Subject {
         name: String,
     },
     Group {
+        key: GroupKey,
         name: String,
         members: usize,
     },
@@ -197,7 +198,7 @@ impl Row {
         match &self.subject {
             Subject::Total => "all".into(),
             Subject::Cpu { cpu, .. } => cpu.to_string().into(),
-            Subject::Process(process) => Cow::Borrowed(&process.who.name),
+            Subject::Process(process) => process.who.title(),
             Subject::Thread { name, .. } | Subject::Group { name, .. } => name.into(),
             Subject::Syscall { name, .. } => Cow::Borrowed(name),
         }

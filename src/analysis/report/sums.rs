@@ -61,7 +61,8 @@ pub fn total_syscalls(rows: &[&Row], of_cpus: Value, sample: &Sample) -> Value {
             .as_ref()
             .is_ok_and(|sum| sum.quality == Quality::Partial);
     // A version 1 recording lacks the counts that a lower bound on sampled figures is made of.
-    let lacks_counts = sample.probe.quality == Quality::Sampled && sample.sampling.is_none();
+    let lacks_counts = sample.probe.quality == Quality::Sampled
+        && sample.processes.iter().all(|it| it.seen.is_none());
     let sum = match of_cpus {
         _ if is_chosen => of_processes?,
         Err(why) if rows.is_empty() => return Err(why),

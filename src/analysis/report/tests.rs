@@ -2,6 +2,7 @@ use super::*;
 use crate::cost::{CostModel, curve};
 use crate::estimate::selection::Selection;
 use crate::fixtures::{busy_sample, host, process, profile, report, sample};
+use crate::model::chosen::Chosen;
 use crate::model::sample::Gap;
 use crate::model::value::Quality;
 use crate::output::verdict::Verdict;
@@ -81,7 +82,7 @@ fn kernel_threads_pay_nothing() {
 fn a_selection_never_shows_the_hosts_figures() {
     let mut narrowed = busy_sample();
     Selection {
-        pids: Some(vec![977]),
+        processes: Some(Chosen::pid(977)),
         ..Selection::default()
     }
     .narrow(&mut narrowed);

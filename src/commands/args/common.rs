@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
+use crate::model::chosen::Chosen;
 use crate::output::batch;
 use crate::text::parse;
 
@@ -29,9 +30,9 @@ pub type Numbers = std::vec::Vec<u32>;
 
 #[derive(Args)]
 pub struct Only {
-    /// Only these processes, with all their threads
-    #[arg(short, long, value_name = "PID[,PID]", value_parser = parse::pid_list, allow_negative_numbers = true)]
-    pub pid: Vec<Numbers>,
+    /// Only these processes: pids, or a name, which takes in new processes of that name too
+    #[arg(short, long, value_name = "PID|NAME", value_parser = processes, allow_negative_numbers = true)]
+    pub pid: Vec<Chosen>,
     /// Only these CPUs, such as 0-3,8
     #[arg(short = 'C', long, value_name = "LIST", value_parser = parse::cpu_list, allow_negative_numbers = true)]
     pub cpus: Option<Numbers>,
@@ -54,6 +55,9 @@ pub struct Live {
     pub interval: Option<Duration>,
     #[command(flatten)]
     pub only: Only,
+    /// With -p, take in their children and further descendants too
+    #[arg(long, requires = "pid")]
+    pub children: bool,
     #[command(flatten)]
     pub profile: ProfileArg,
     /// How to count syscalls
@@ -80,6 +84,15 @@ pub fn interval(text: &str) -> Result<Duration, String> {
     Some(parse::duration(text)?)
         .filter(|time| *time >= Duration::from_millis(10))
         .ok_or("it must be 10ms or more".into())
+}
+
+fn processes(text: &str) -> Result<Chosen, String> {
+    let (pids, names) = parse::pids_and_names(text)?;
+    Ok(Chosen {
+        pids,
+        names,
+        with_children: false,
+    })
 }
 
 fn top(text: &str) -> Result<usize, String> {

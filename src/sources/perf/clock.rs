@@ -13,6 +13,7 @@ use super::group::{Event, SOFTWARE};
 use crate::model::observation::ClockSample;
 use crate::model::reason::{Facility, Reason};
 use crate::sources::denial;
+use crate::sys::ring;
 
 const CPU_CLOCK: Event = Event {
     kind: SOFTWARE,
@@ -75,7 +76,7 @@ fn open_ring(cpu: u32, trigger: Trigger) -> io::Result<Sampler> {
             .exclude_callchain_user(true)
             .sample_max_stack(MOST_KERNEL_FRAMES),
     };
-    builder.build()?.sampled(RING_BYTES)
+    ring::open(builder.build()?, RING_BYTES)
 }
 
 /// What one sample takes from a CPU: the usual stall in a loop that reads the time while it is

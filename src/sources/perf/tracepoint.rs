@@ -17,6 +17,7 @@ use crate::model::syscall::{Abi, SyscallCount, SyscallId, combine_calls};
 use crate::sources::denial;
 use crate::sources::probe::{Hooks, Limits, Probe, Progress, Work};
 use crate::sources::traces::Traces;
+use crate::sys::ring;
 use crate::text::human::text_from_bytes;
 
 /// A prime, so that a loop of a few calls is not always caught at the same one.
@@ -76,7 +77,7 @@ impl PerfProbe {
             .build()?;
         Ok(CpuRing {
             cpu,
-            ring: counter.sampled(RING_BYTES)?,
+            ring: ring::open(counter, RING_BYTES)?,
             reported_calls: 0,
             entered_calls: 0,
             samples: BTreeMap::new(),

@@ -4,6 +4,8 @@
 use std::collections::BTreeMap;
 use std::{fs, io};
 
+use nix::sys::statfs::{PROC_SUPER_MAGIC, statfs};
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 struct Ticks {
     /// The kernel counts guest time as user time too.
@@ -59,11 +61,24 @@ impl CpuTimes {
         Ok(Self::parse(&fs::read_to_string("/proc/stat")?))
     }
 
+    /// These CPUs, with nothing known of their time.
+    pub fn unknown(cpus: &[u32]) -> Self {
+        Self {
+            cpus: cpus.iter().map(|cpu| (*cpu, Ticks::default())).collect(),
+            switches: None,
+        }
+    }
+
+    /// Whether any tick has been counted since boot. gVisor counts none.
+    pub fn has_ticks(&self) -> bool {
+        self.cpus.values().any(|ticks| *ticks != Ticks::default())
+    }
+
     fn parse(text: &str) -> Self {
         let mut times = Self::default();
         for (label, rest) in text.lines().filter_map(|line| line.split_once(' ')) {
             if label == "ctxt" {
-                times.switches = rest.trim().parse().ok();
+                times.switches = rest.trim().parse().ok().filter(|count| *count > 0);
             }
             let Some(cpu) = label
                 .strip_prefix("cpu")
@@ -101,6 +116,11 @@ impl CpuTimes {
             stolen: stolen / all,
         })
     }
+}
+
+/// lxcfs puts a file of its own over /proc/stat, in which a container's CPUs are numbered from 0.
+pub fn is_containers_view() -> bool {
+    statfs("/proc/stat").is_ok_and(|it| it.filesystem_type() != PROC_SUPER_MAGIC)
 }
 
 pub fn host_faults() -> Option<u64> {

@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::pid_files::{self, Stat};
+use crate::host::users;
+use crate::model::sample::Launch;
 
 const STALE_AFTER: Duration = Duration::from_secs(5);
 /// A young process is often still moving into its cgroup, so it is asked again sooner.
@@ -13,10 +15,13 @@ const YOUNG_STALE_AFTER: Duration = Duration::from_millis(200);
 const FORGET_AFTER: Duration = Duration::from_secs(30);
 /// However many processes there are, this many stale ones are read again in an interval.
 const REFRESHES_PER_INTERVAL: usize = 100;
+const LONGEST_COMMAND_LINE: usize = 2048;
 
 #[derive(Clone)]
 pub struct Description {
     pub name: Arc<str>,
+    pub label: Option<Arc<str>>,
+    pub launch: Option<Arc<Launch>>,
     /// The one that names it best is first.
     pub cgroups: Arc<[Arc<str>]>,
     pub parent: u32,
@@ -34,9 +39,18 @@ pub struct Descriptions {
     by_pid: FxHashMap<u32, Description>,
     /// Thousands of processes can share one list.
     cgroup_lists: FxHashSet<Arc<[Arc<str>]>>,
+    with_launches: bool,
+    user_names: FxHashMap<u32, Arc<str>>,
 }
 
 impl Descriptions {
+    pub fn new(with_launches: bool) -> Self {
+        Self {
+            with_launches,
+            ..Self::default()
+        }
+    }
+
     pub fn get(&self, pid: u32) -> Option<&Description> {
         self.by_pid.get(&pid)
     }
@@ -106,6 +120,8 @@ impl Descriptions {
             Some(stat.resident_bytes)
         };
         let description = Description {
+            label: pid_files::label(live_thread, &stat.name).map(Arc::from),
+            launch: self.read_launch(live_thread).map(Arc::new),
             name: stat.name.into(),
             cgroups,
             parent: stat.parent,
@@ -117,6 +133,23 @@ impl Descriptions {
             last_ran: now,
         };
         self.by_pid.insert(pid, description);
+    }
+
+    fn read_launch(&mut self, tid: u32) -> Option<Launch> {
+        if !self.with_launches {
+            return None;
+        }
+        let uid = pid_files::effective_uid(tid)?;
+        let user = self.user_names.entry(uid).or_insert_with(|| {
+            users::find(uid)
+                .map_or_else(|| uid.to_string(), |user| user.name)
+                .into()
+        });
+        let whole = pid_files::command_words(tid).join(" ");
+        Some(Launch {
+            user: user.clone(),
+            command_line: whole.chars().take(LONGEST_COMMAND_LINE).collect(),
+        })
     }
 
     fn shared_list(&mut self, paths: Vec<String>) -> Arc<[Arc<str>]> {

@@ -4,8 +4,10 @@ use std::{fs, io};
 
 use rustc_hash::FxHashMap;
 
-/// Rows that repeat another (PMI is in NMI, TLB in CAL) or count no interrupt.
-const REPEATS: [&str; 8] = ["PMI", "VPMI", "TLB", "MCP", "RTR", "ERR", "Err", "MIS"];
+use crate::sys::process::kernel_is_before;
+
+/// Rows that repeat another (PMI is in NMI) or count no interrupt.
+const REPEATS: [&str; 7] = ["PMI", "VPMI", "MCP", "RTR", "ERR", "Err", "MIS"];
 /// Under Xen these arrive as events, which have numbered rows of their own.
 const XEN_REPEATS: [&str; 4] = ["RES", "CAL", "IWI", "HYP"];
 /// s390 gives a total for each class and then its parts.
@@ -20,7 +22,10 @@ pub struct Interrupts {
 
 impl Interrupts {
     pub fn read() -> io::Result<Self> {
-        let table = Self::parse(&String::from_utf8_lossy(&fs::read("/proc/interrupts")?));
+        // Until 4.8 the kernel took TLB shootdowns out of the CAL row, which now holds them too.
+        let tlb_is_apart = kernel_is_before(4, 8);
+        let bytes = fs::read("/proc/interrupts")?;
+        let table = Self::parse_with(&String::from_utf8_lossy(&bytes), tlb_is_apart);
         // Container runtimes put an empty file in its place.
         if table.rows.is_empty() {
             Err(io::Error::other("it is empty"))
@@ -29,7 +34,7 @@ impl Interrupts {
         }
     }
 
-    fn parse(text: &str) -> Self {
+    fn parse_with(text: &str, tlb_is_apart: bool) -> Self {
         let mut lines = text.lines().skip_while(|line| line.trim().is_empty());
         let header = lines.next().unwrap_or_default().split_ascii_whitespace();
         let cpus: Vec<u32> = header
@@ -55,7 +60,8 @@ impl Interrupts {
         }
         let has_class_totals = rows.contains_key("I/O");
         rows.retain(|label, _| {
-            let repeated = (xen_ipis && XEN_REPEATS.contains(&label.as_str()))
+            let repeated = (label == "TLB" && (xen_ipis || !tlb_is_apart))
+                || (xen_ipis && XEN_REPEATS.contains(&label.as_str()))
                 || (has_class_totals
                     && (label == "AIO" || label.starts_with(|c: char| c.is_ascii_digit())));
             !repeated
@@ -100,6 +106,19 @@ mod tests {
     use super::*;
     use crate::fixtures::{seeded, shared_data, shared_table};
     use proptest::prelude::*;
+
+    impl Interrupts {
+        fn parse(text: &str) -> Self {
+            Self::parse_with(text, false)
+        }
+    }
+
+    #[test]
+    fn an_old_kernels_tlb_shootdowns_are_counted_beside_its_calls() {
+        let table =
+            |n: u32| Interrupts::parse_with(&format!(" CPU0\nCAL: {n} c\nTLB: {n} d\n"), true);
+        assert_eq!(table(5).since(&table(0))[&0], 10);
+    }
 
     fn taken(before: &str, after: &str) -> Vec<(u32, u64)> {
         let mut taken: Vec<_> = Interrupts::parse(after)

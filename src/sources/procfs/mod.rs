@@ -6,5 +6,6 @@ pub mod details;
 pub mod interrupts;
 pub mod pid_files;
 pub mod poller;
+pub mod search;
 pub mod tracers;
 pub mod working_set;

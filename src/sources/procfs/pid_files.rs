@@ -5,7 +5,9 @@ use std::fs;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 
+use crate::model::label;
 use crate::text::human::text_from_bytes;
+use crate::text::parse;
 
 /// How the pids in /proc relate to the kernel's own.
 #[derive(Clone, Copy, Debug)]
@@ -190,6 +192,53 @@ pub fn has_seccomp_filter(pid: u32, tid: u32) -> bool {
     const FILTER_MODE: u64 = 2;
     let status = read_small(&format!("/proc/{pid}/task/{tid}/status")).unwrap_or_default();
     number_at(&status, "Seccomp:") == Some(FILTER_MODE)
+}
+
+/// The start of a process's command line. It is empty for a kernel thread.
+pub fn command_words(tid: u32) -> Vec<String> {
+    /// Room for a JVM's class path, which comes before its main class.
+    const MOST_BYTES: u64 = 128 << 10;
+    let mut bytes = Vec::new();
+    if let Ok(file) = fs::File::open(format!("/proc/{tid}/cmdline")) {
+        let _ = file.take(MOST_BYTES).read_to_end(&mut bytes);
+    }
+    let words = bytes.split(|byte| *byte == 0);
+    words
+        .filter(|word| !word.is_empty())
+        .map(text_from_bytes)
+        .collect()
+}
+
+pub fn label(tid: u32, name: &str) -> Option<String> {
+    if !label::may_have_one(name) {
+        return None;
+    }
+    label::of(&command_words(tid), || {
+        let folder = fs::read_link(format!("/proc/{tid}/cwd")).ok()?;
+        Some(folder.display().to_string())
+    })
+}
+
+/// The value on a `Key:` line of a process's status file.
+fn status_line(pid: u32, key: &str) -> Option<String> {
+    let status = text_from_bytes(&read_small(&format!("/proc/{pid}/status"))?);
+    let value = status
+        .lines()
+        .rev()
+        .find_map(|line| line.strip_prefix(key))?;
+    Some(value.trim().into())
+}
+
+pub fn effective_uid(pid: u32) -> Option<u32> {
+    status_line(pid, "Uid:")?
+        .split_whitespace()
+        .nth(1)?
+        .parse()
+        .ok()
+}
+
+pub fn allowed_cpus(pid: u32) -> Option<Vec<u32>> {
+    parse::cpu_list(&status_line(pid, "Cpus_allowed_list:")?).ok()
 }
 
 fn numbered_entries(folder: &str) -> Vec<u32> {

@@ -79,7 +79,7 @@ fn threads_of(scope: &Scope) -> Vec<Option<u32>> {
     match scope {
         Scope::Host => vec![None],
         Scope::Command(_) => vec![Some(0)],
-        Scope::Pids(_) | Scope::Cgroup(_) => {
+        Scope::Processes(_) | Scope::Cgroup(_) => {
             let members = scope.members().into_iter();
             members.flat_map(pid_files::tids).map(Some).collect()
         }

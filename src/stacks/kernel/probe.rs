@@ -257,7 +257,7 @@ fn first_control(request: &Request) -> Control {
             Scope::Host => layout::EVERYONE,
             Scope::Command(_) => layout::FAMILY,
             Scope::Cgroup(_) if request.scope.unified_cgroup().is_some() => layout::CGROUP,
-            Scope::Cgroup(_) | Scope::Pids(_) => layout::LISTED_PIDS,
+            Scope::Cgroup(_) | Scope::Processes(_) => layout::LISTED_PIDS,
         },
         own_pid: std::process::id().into(),
         namespace_device,

@@ -25,7 +25,9 @@ pub fn draw(app: &mut App, report: &Report, mut area: Rect, buffer: &mut Buffer)
     let caption = match (&app.listing().topic, &report.processes_missing) {
         (Topic::Groups(GroupBy::Cgroup), _) => format!("By cgroup: {}", rows.len()),
         (Topic::Groups(GroupBy::Command), _) => format!("By command: {}", rows.len()),
-        (Topic::Members(_, name), _) => format!("Processes in {}: {}", printable(name), rows.len()),
+        (Topic::Members(key), _) => {
+            format!("Processes in {}: {}", printable(&key.title()), rows.len())
+        }
         (_, Some(why)) => format!("Some are missing: {}", printable(&why.to_string())),
         (_, None) => format!("Processes that ran: {}", rows.len()),
     };

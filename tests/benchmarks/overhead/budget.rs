@@ -147,5 +147,8 @@ pub fn short_command() {
         let [alone_per_s, watched_per_s] = commands.each_mut().map(per_s);
         added_pct.push(100.0 * (alone_per_s / watched_per_s - 1.0));
     }
-    println!("\n`stat --` adds {} to a 12 ms loop of calls", with_error(&added_pct));
+    println!(
+        "\n`stat --` adds {} to a 12 ms loop of calls",
+        with_error(&added_pct)
+    );
 }

@@ -51,14 +51,20 @@ fn own_cost() {
         let watching = monitor.start();
         let pid = watching.process.pid();
         let cpu_pct = cpu_pct_over(4, pid);
-        println!("| {} | {cpu_pct:.2}% | {:.1} MB |", monitor.name, peak_mb(pid));
+        println!(
+            "| {} | {cpu_pct:.2}% | {:.1} MB |",
+            monitor.name,
+            peak_mb(pid)
+        );
         watching.stop();
     }
 }
 
 fn crowds() {
     println!("\nProcesses that each wake once a second, for 11 calls\n");
-    println!("| processes | monitor | CPU | peak resident | longest interval | error in the total |");
+    println!(
+        "| processes | monitor | CPU | peak resident | longest interval | error in the total |"
+    );
     println!("|---|---|---|---|---|---|");
     for processes in [10_000, 20_000] {
         let mut crowd = Running::start(&mut workload(&format!("crowd {processes} 999")));
@@ -68,7 +74,10 @@ fn crowds() {
             let pid = watching.process.pid();
             sleep(Duration::from_secs(2));
             let cpu_pct = cpu_pct_over(8, pid);
-            print!("| {processes} | {name} | {cpu_pct:.1}% | {:.0} MB |", peak_mb(pid));
+            print!(
+                "| {processes} | {name} | {cpu_pct:.1}% | {:.0} MB |",
+                peak_mb(pid)
+            );
             let reports = json_lines(&watching.stop().join("\n"));
             let Some(settled) = reports.get(2..) else {
                 println!(" | |");
@@ -80,7 +89,10 @@ fn crowds() {
                 .fold(0.0, f64::max);
             let error = rates::host_calls_per_s(settled) / (11.0 * f64::from(processes)) - 1.0;
             let marked = &settled[0]["inexact"]["syscalls_per_s"];
-            println!(" {longest_s:.2} s | {:+.0}%, marked {marked} |", 100.0 * error);
+            println!(
+                " {longest_s:.2} s | {:+.0}%, marked {marked} |",
+                100.0 * error
+            );
         }
     }
 }

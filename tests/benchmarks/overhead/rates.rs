@@ -58,7 +58,10 @@ fn changed_mix() {
     print!("\nThe share of a syscall that stops in the fourth second:");
     for report in watch(7).chunks(1) {
         let old_per_s = per_s(report, "getppid");
-        print!(" {:.0}%", 100.0 * old_per_s / (old_per_s + per_s(report, "getuid")));
+        print!(
+            " {:.0}%",
+            100.0 * old_per_s / (old_per_s + per_s(report, "getuid"))
+        );
     }
     println!();
 }

@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use crate::monitors::{Monitor, monitors};
-use crate::support::*;
 use crate::WORK_CPU;
 use crate::budget::{Work, null_calls, with_error};
+use crate::monitors::{Monitor, monitors};
+use crate::support::*;
 
 /// Short, because the machine's speed drifts from one second to the next.
 const RUN: Duration = Duration::from_secs(1);

@@ -139,7 +139,9 @@ fn check_chosen(chosen: &Chosen) -> Result<()> {
             ..Chosen::default()
         };
         if search::running(&alone).is_empty() {
-            bail!("no running process is called {name}; ps -e lists their names");
+            bail!(BadUsage(format!(
+                "no running process is called {name}; give a pid, or a name that ps -e lists"
+            )));
         }
     }
     Ok(())

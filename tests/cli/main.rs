@@ -8,6 +8,7 @@ mod choosing;
 mod counting;
 mod docs;
 mod exporter;
+mod layers;
 mod leaving;
 mod odd_hosts;
 mod published;

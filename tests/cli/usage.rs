@@ -24,6 +24,8 @@ fn bad_input_gets_one_clear_line_and_the_right_status() {
         ("estimate --syscalls 1,5", 2, "ambiguous"),
         ("estimate --syscalls 5k --wss 3parsecs", 2, "parsecs"),
         ("check --root /no/such", 1, "/no/such"),
+        ("check --root assets", 1, "holds no host"),
+        ("check --root Cargo.toml", 1, "unpack it"),
         ("replay Cargo.toml", 1, "not a kptitop recording"),
         ("record -", 2, "not to stdout"),
         (
@@ -169,8 +171,9 @@ fn a_commands_status_and_stdout_are_its_own() {
 }
 
 #[test]
-fn an_empty_folder_is_a_host_of_which_nothing_is_known() {
+fn what_a_captured_host_lacks_is_unknown() {
     let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("uname"), "Linux db1 5.15.0").unwrap();
     let check = json_lines(&stdout_of(
         kptitop("check --format json --root").arg(folder.path()),
     ))

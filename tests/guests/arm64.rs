@@ -13,9 +13,13 @@ kptitop stat 0.3 2 --format json >alone
 kptitop stat 0.3 2 --format tlbstat >tlbstat
 # As a Neoverse N1 it is asked for DTLB_WALK, which the emulator opens and never counts.
 sed 's/0xd08/0xd0c/' /proc/cpuinfo >/tmp/cpuinfo; mount --bind /tmp/cpuinfo /proc/cpuinfo
-kptitop stat 0.3 2 --format json >dead; umount /proc/cpuinfo
+kptitop check --format json >dead-check
+# The kernel rotates groups that don't fit from this timer.
+count_rotating() { for n in 1 2 3 4 5 6; do sleep 0.1; cat /proc/timer_list; done | grep -c perf_mux_hrtimer; }
+kptitop stat 0.5 3 --format json >dead & sleep 0.6; count_rotating >rotating-alone; wait $!
+kptitop stat 0.3 1 --format json --no-pmu >no-pmu; umount /proc/cpuinfo
 for n in 1 2 3 4 5; do kptitop stat 9 --source proc >/dev/null 2>&1 & done
-sleep 0.3
+sleep 0.3; count_rotating >rotating-shared
 kptitop stat 0.5 2 --format json --source proc >shared
 kptitop stat 0.5 2 --format tlbstat --source proc >shared-tlbstat
 "#;
@@ -103,4 +107,20 @@ fn an_event_that_never_moves_is_unavailable() {
         "{}",
         report["unavailable"]
     );
+}
+
+#[test]
+fn the_kernel_rotates_our_counters_only_beside_other_users() {
+    assert_eq!(results().text("rotating-alone"), "0\n");
+    assert_ne!(results().text("rotating-shared"), "0\n");
+    assert_near(number(&results().last("dead")["total"]["ipc"]), 0.5, 1.0);
+}
+
+#[test]
+fn check_does_not_say_that_a_dead_counter_works_and_no_pmu_opens_none() {
+    let check = results().last("dead-check");
+    assert_eq!(source(&check, "pmu")["works"], true);
+    assert_eq!(source(&check, "tlb_walks")["works"], false);
+    let why = &results().last("no-pmu")["unavailable"]["ipc"];
+    assert!(why.to_string().contains("--no-pmu"), "{why}");
 }

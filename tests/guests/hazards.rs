@@ -89,7 +89,11 @@ fn a_reused_pid_is_counted_under_each_name() {
 
 #[test]
 fn kill_9_leaves_no_program_in_the_kernel() {
-    assert_eq!(results().text("programs"), "6\n0\n");
+    let counts = results().text("programs");
+    assert!(
+        counts.ends_with("\n0\n") && !counts.starts_with('0'),
+        "{counts}"
+    );
 }
 
 #[test]

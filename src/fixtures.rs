@@ -105,6 +105,15 @@ pub fn host(kpti: KptiState, pcid: bool) -> Host {
     }
 }
 
+/// A host with PCID and just these status lines.
+pub fn host_with(kpti: KptiState, lines: &[(&str, &str)]) -> Host {
+    let lines = lines.iter().map(|&(file, line)| (file.into(), line.into()));
+    Host {
+        mitigations: lines.collect(),
+        ..host(kpti, true)
+    }
+}
+
 pub fn syscall(name: &str) -> SyscallId {
     SyscallId {
         abi: Abi::X86_64,

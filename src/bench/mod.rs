@@ -1,5 +1,6 @@
 //! The microbenchmark, which gives a `Profile`, and the load that holds one point of it.
 
+mod barriers;
 mod basket;
 mod cold;
 mod conditions;
@@ -18,6 +19,7 @@ use anyhow::Result;
 use crate::model::entry::Entry;
 use crate::model::host::{Arch, Host};
 use crate::model::profile::{Pattern, Profile, Series};
+use crate::sources::audit;
 use crate::sys::process::unix_ms_now;
 use crate::text::human::bytes;
 use basket::Basket;
@@ -29,6 +31,7 @@ const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 
 const BATCH_TIME: Duration = Duration::from_micros(600);
+const BARRIER_ROUNDS: usize = 1000;
 const COLD_ROUNDS_PER_SERIES: usize = 100;
 
 const START_TIME: Duration = Duration::from_millis(25);
@@ -85,6 +88,7 @@ pub fn at_start(host: &Host) -> Result<Profile> {
     let start = Instant::now();
     let mut profile = Profile::new(host, unix_ms_now());
     profile.at_start = true;
+    profile.is_audited = audit::syscall_rules() > Some(0);
     let mut basket = Basket::new(&START_ENTRIES, START_BATCH_TIME, &mut profile.notes)?;
     let mut walks = match host.arch {
         Arch::X86_64 => Some(PageWalks::new(host, false)?),
@@ -103,6 +107,7 @@ pub fn at_start(host: &Host) -> Result<Profile> {
     profile.entries = basket.timings();
     profile.pages = walks.and_then(|walks| walks.prices());
     profile.kernel_path = kernel_path.timing();
+    profile.barriers = barriers::time(host, FEWEST_START_ROUNDS);
     Ok(profile)
 }
 
@@ -125,6 +130,7 @@ pub fn run(
     let effort = if quick { QUICK } else { FULL };
     let mut profile = Profile::new(host, unix_ms_now());
     profile.quick = quick;
+    profile.is_audited = audit::syscall_rules() > Some(0);
     let conditions = Conditions::pin(cpus)?;
     let entries: Vec<Entry> = Entry::ALL
         .into_iter()
@@ -134,6 +140,7 @@ pub fn run(
     let mut walks = PageWalks::new(host, true)?;
     let mut kernel_path = KernelPath::new();
     let mut flusher = Flusher::new()?;
+    profile.barriers = barriers::time(host, BARRIER_ROUNDS);
     let all_series = effort.all_series();
     for (done, &series) in all_series.iter().enumerate() {
         basket.time_for(effort.basket_time_per_series)?;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use rustc_hash::FxHashMap;
 
 use super::budget::Instrument;
-
+use super::burdens::BurdenWatch;
 use super::clock_samples::{ClockSamples, LEAST_BUSY_SHARE};
 use super::forecast;
 use super::governor::{Governor, News, Start};
@@ -61,6 +61,7 @@ pub struct Collector {
     descendants: Lineage,
     hides_processes: bool,
     refusals: RefusalWatch,
+    burdens: BurdenWatch,
 
     io_meter: IoMeter,
     focus: Option<ThreadReader>,
@@ -157,6 +158,7 @@ impl Collector {
             processes: Processes::new(view, chosen_pids, settings.with_launches),
             hides_processes,
             refusals: RefusalWatch::default(),
+            burdens: BurdenWatch::open(host, settings, view),
             io_meter: IoMeter::default(),
             focus: None,
             working_sets: FxHashMap::default(),
@@ -346,14 +348,13 @@ impl Collector {
     }
 
     fn read_clock_samples(&mut self, now: Duration) {
+        let probe = self.probe.as_ref().ok();
+        let watching_at = |time_ns| probe?.watching_at(Duration::from_nanos(time_ns));
+        self.burdens.step(&mut self.governor.budget, watching_at);
         let Some(clock) = &mut self.clock else { return };
         for sample in clock.read(now, &mut self.governor.budget) {
-            let time = Duration::from_nanos(sample.time_ns);
-            let watching = self
-                .probe
-                .as_ref()
-                .ok()
-                .and_then(|probe| probe.watching_at(time));
+            let watching = watching_at(sample.time_ns);
+            self.burdens.add_clock_sample(&sample, watching);
             self.estimator.add_clock_sample(sample, watching);
         }
     }
@@ -386,6 +387,7 @@ impl Collector {
         let mut sample = self.estimator.sample(observation);
         self.plan_next_interval(&sample);
         self.add_details(&mut sample);
+        self.burdens.add_to(&mut sample);
         self.narrow(&mut sample);
         sample
     }

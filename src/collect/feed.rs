@@ -89,8 +89,10 @@ impl Feed {
 
     /// For a caller with no event loop.
     pub fn next_blocking(&mut self) -> Result<Sample> {
-        self.wait_until_ready()?;
-        self.samples.blocking_recv().context(STOPPED)
+        match self.samples.blocking_recv() {
+            Some(sample) => Ok(sample),
+            None => self.wait_until_ready().and(Err(anyhow!(STOPPED))),
+        }
     }
 
     pub fn request(&self, request: Request) {

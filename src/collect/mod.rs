@@ -4,6 +4,7 @@
 //! out, and hands what the sources saw to the estimator at the end of each interval.
 
 pub mod budget;
+mod burdens;
 mod call_cost;
 mod clock_samples;
 mod collector;

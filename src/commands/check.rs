@@ -1,5 +1,6 @@
 //! `kptitop check`.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,12 +13,15 @@ use crate::analysis::report::Report;
 use crate::collect::{Feed, Settings, survey};
 use crate::cost::CostModel;
 use crate::host::{self, Root};
+use crate::model::host::Host;
+use crate::model::sample::Sample;
 use crate::output::check::Findings;
 use crate::output::json;
 use crate::record::profiles::Choice;
 
 /// Advice is ranked on the workload, so a live host is watched for this long.
 const GLANCE: Duration = Duration::from_millis(500);
+const MOST_GLANCES: usize = 4;
 
 pub fn run(args: &Check) -> Result<()> {
     if let Some(path) = &args.log {
@@ -28,10 +32,7 @@ pub fn run(args: &Check) -> Result<()> {
         None => Root::live(),
     };
     let host = host::read(&root);
-    let profile = match args.profile.profile.as_deref() {
-        None if !root.is_live() => Choice::none("a captured host"),
-        wanted => choose_profile(wanted, &host)?,
-    };
+    let profile = profile_for_root(args.profile.profile.as_deref(), &root, &host)?;
     let settings = Settings {
         interval: GLANCE,
         use_pmu: !args.no_pmu,
@@ -43,11 +44,7 @@ pub fn run(args: &Check) -> Result<()> {
         Vec::new()
     };
     let model = CostModel::new(&host, profile.profile.as_ref());
-    let glance = root.is_live().then(|| {
-        Feed::start(&host, &settings)
-            .and_then(|mut feed| feed.next_blocking())
-            .ok()
-    });
+    let glance = root.is_live().then(|| glance(&host, &settings).ok());
     let report = glance
         .flatten()
         .map(|sample| Report::new(&host, &model, &sample));
@@ -58,10 +55,32 @@ pub fn run(args: &Check) -> Result<()> {
         profile: profile.profile.as_ref(),
         sources: &sources,
         advice: &advice,
+        report: report.as_ref(),
     };
     print(&if args.format == TextOrJson::Json {
         json::line(&findings.json())
     } else {
         findings.text()
     })
+}
+
+/// A sign of a tax starts clock samples of its own, so the watch goes on until they have come.
+fn glance(host: &Host, settings: &Settings) -> Result<Sample> {
+    let mut feed = Feed::start(host, settings)?;
+    let mut sample = feed.next_blocking()?;
+    for _ in 1..MOST_GLANCES {
+        if !sample.burdens.is_inquiring {
+            break;
+        }
+        sample = feed.next_blocking()?;
+    }
+    Ok(sample)
+}
+
+/// No timing of this host says anything of a captured one.
+pub fn profile_for_root(wanted: Option<&Path>, root: &Root, host: &Host) -> Result<Choice> {
+    match wanted {
+        None if !root.is_live() => Ok(Choice::none("a captured host")),
+        wanted => choose_profile(wanted, host),
+    }
 }

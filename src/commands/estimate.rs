@@ -3,13 +3,14 @@
 use anyhow::Result;
 
 use super::args::{self, RatesFrom, Switch, TextOrJson};
-use super::profile_choice::choose_profile;
+use super::check::profile_for_root;
 use super::streams::{note, print};
-use crate::analysis::report::Breakdown;
-use crate::cost::{CostModel, Estimate, Memory, Workload};
+use crate::analysis::report::{Breakdown, Cost, MitigationCost, Shares, itemize};
+use crate::cost::{Charge, CostModel, Estimate, Memory, Usage, Workload};
 use crate::host::{self, Root};
+use crate::model::burdens::ThunkSamples;
 use crate::model::entry::Entry;
-use crate::model::host::Tlb;
+use crate::model::host::{KptiState, Tlb};
 use crate::model::value::Quality;
 use crate::output::{json, text};
 use crate::text::human::{bytes, count};
@@ -17,8 +18,12 @@ use crate::text::human::{bytes, count};
 const MOST_ENTRIES_PER_S: f64 = 20e6;
 
 pub fn run(args: &args::Estimate) -> Result<()> {
-    let host = host::read(&Root::live());
-    let profile = choose_profile(args.profile.profile.as_deref(), &host)?;
+    let root = match &args.root {
+        Some(folder) => Root::captured(folder)?,
+        None => Root::live(),
+    };
+    let host = host::read(&root);
+    let profile = profile_for_root(args.profile.profile.as_deref(), &root, &host)?;
     if let Some(message) = &profile.note {
         note(message);
     }
@@ -42,12 +47,51 @@ pub fn run(args: &args::Estimate) -> Result<()> {
         basis: model.prices(tlb).basis,
         quality: Quality::Exact,
     };
+    let (items, all) = paid_mitigations(&model, &workload, charge, estimate, args.rates_from);
     if args.format == TextOrJson::Json {
-        return print(&json::line(&json::estimate(&estimate)));
+        let mut object = json::estimate(&estimate);
+        if let Some(fields) = object.as_object_mut() {
+            json::add_mitigations(&items, fields);
+        }
+        object["all_mitigations"] = all.as_ref().ok().map(json::estimate).into();
+        if all.is_ok_and(|all| all.quality == Quality::Partial) {
+            object["inexact"] = serde_json::json!({ "all_mitigations": "partial" });
+        }
+        return print(&json::line(&object));
     }
     let causes =
         Breakdown::of(charge, &workload.entries, model.prices(tlb)).causes(estimate.cpu_pct);
-    print(&text::estimate(&estimate, &describe(args, tlb), &causes))
+    let kpti = text::estimate(&estimate, &describe(args, tlb), &causes);
+    print(&(kpti + &text::mitigations(&items, &all)))
+}
+
+/// KPTI's own estimate is made whether or not it is on, but it is among these only where it is.
+fn paid_mitigations(
+    model: &CostModel,
+    workload: &Workload,
+    charge: Charge,
+    kpti: Estimate,
+    rates_from: RatesFrom,
+) -> (Vec<MitigationCost>, Cost) {
+    let charge = if model.kpti == KptiState::On {
+        charge
+    } else {
+        Charge::default()
+    };
+    // Rates that were seen without KPTI fall by its loss once it is on.
+    let pace = match rates_from {
+        RatesFrom::KptiOn => 1.0,
+        RatesFrom::KptiOff => 1.0 - charge.ns.mid / workload.busy_ns,
+    };
+    let usage = Usage::of(&workload.at_pace(pace));
+    let levy = model.tariff.levy(&usage, ThunkSamples::default(), charge);
+    let shares = Shares {
+        capacity_ns: workload.busy_ns,
+        busy_ns: workload.busy_ns,
+        idle: false,
+        quality: Quality::Exact,
+    };
+    itemize(model, &levy, charge.ns, &Ok(kpti), &shares)
 }
 
 fn typed_workload(args: &args::Estimate) -> Workload {

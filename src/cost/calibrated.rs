@@ -2,10 +2,10 @@
 
 use super::prices::{Basis, CodePrices, DataPrices, FootprintPrices, Prices};
 use super::published::{self, FASTEST_SYSCALL_NS, KEPT_OVER_FLUSHED, KEPT_SHARE_OF_REFILL};
-use super::span::Span;
 use crate::model::entry::{Entry, PerEntry};
 use crate::model::host::{KptiState, Tlb};
 use crate::model::profile::{ColdTiming, Profile};
+use crate::model::span::Span;
 
 /// How real programs compare with the benchmark's pages of code and data. These two, and the growth
 /// in `pages_per_gap`, are fitted to the built-on half of docs/accuracy.md's programs on hardware.
@@ -48,7 +48,7 @@ pub fn prices(profile: &Profile, tlb: Tlb) -> Prices {
     };
     // A profile shows the cost of page-table switches only as the host was making them.
     let is_as_timed = profile.host.kpti == KptiState::On && profile.host.tlb() == tlb;
-    let baseline = profile.baseline.as_deref().filter(|_| is_as_timed);
+    let baseline = profile.kpti_baseline().filter(|_| is_as_timed);
     let share_of_flush = match tlb {
         Tlb::Kept => KEPT_SHARE_OF_REFILL,
         Tlb::Flushed => Span::exactly(1.0),
@@ -145,7 +145,7 @@ fn null_price_ns(profile: &Profile, tlb: Tlb, page_factor: f64) -> Span {
             false => published_ns,
         };
     }
-    let today_ns = match &profile.baseline {
+    let today_ns = match profile.kpti_baseline() {
         Some(baseline) => paired_ns(profile, baseline, Entry::Null),
         None => share_of_null_ns(profile),
     };
@@ -168,7 +168,7 @@ fn share_of_null_ns(profile: &Profile) -> Span {
     const CALL_SHARE: Span = Span::new(0.0, 0.1, 0.3);
     let whole_ns = profile.entry_ns(Entry::Null).unwrap_or(0.0);
     let not_kpti_ns = CALL_NS.zip(CALL_SHARE * whole_ns, f64::max)
-        + published::other_mitigations_ns(&profile.host);
+        + super::tariff::others_per_syscall_ns(profile);
     let left_ns = Span::new(
         whole_ns - not_kpti_ns.high,
         whole_ns - not_kpti_ns.mid,
@@ -176,7 +176,19 @@ fn share_of_null_ns(profile: &Profile) -> Span {
     );
     let published_ns = published::prices(profile.host.tlb()).entry_ns[Entry::Null];
     let least_ns = Span::new(0.8 * published_ns.low, published_ns.low, published_ns.mid);
-    let most_ns = (whole_ns - FASTEST_SYSCALL_NS).max(0.0);
+    let mut most_ns = (whole_ns - FASTEST_SYSCALL_NS).max(0.0);
+    if let Some(twin) = profile.baseline.as_deref()
+        && twin.host.kpti == KptiState::Off
+    {
+        most_ns = most_ns.min(paired_ns(profile, twin, Entry::Null).high);
+    }
+    let left_ns = match profile.is_audited {
+        true => Span {
+            high: left_ns.high,
+            ..published_ns
+        },
+        false => left_ns,
+    };
     left_ns.zip(least_ns, |ns, least| ns.max(least).min(most_ns))
 }
 
@@ -198,7 +210,7 @@ fn one_boot_kernel_slowdown(profile: &Profile, tlb: Tlb) -> Span {
 }
 
 /// The difference between the two boots' timings of an entry.
-fn paired_ns(profile: &Profile, baseline: &Profile, entry: Entry) -> Span {
+pub fn paired_ns(profile: &Profile, baseline: &Profile, entry: Entry) -> Span {
     let with_ns = whole_entry_ns(profile)[entry];
     let without_ns = whole_entry_ns(baseline)[entry];
     let noise_ns = (with_ns * profile.noise_pct().unwrap_or(0.0)

@@ -8,9 +8,9 @@
 use super::prices::{CodePrices, Prices, Terms};
 use super::published::FASTEST_SYSCALL_NS;
 use super::refill::warm_part_ns;
-use super::span::{Bound, Span};
 use super::workload::Workload;
 use crate::model::entry::Entry;
+use crate::model::span::{Bound, Span};
 
 /// No loss reaches 100%, however wrong the rates that were typed in.
 pub const MOST_LOSS: f64 = 0.97;

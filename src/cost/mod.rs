@@ -1,4 +1,5 @@
-//! The cost model: kernel entries and busy time in, time lost to KPTI out. docs/model.md explains it.
+//! The cost model: kernel entries and busy time in, time lost to each mitigation out.
+//! docs/model.md explains KPTI's part, and docs/mitigations.md the rest, which is in `tariff`.
 
 mod calibrated;
 mod charge;
@@ -7,23 +8,24 @@ mod model;
 mod prices;
 mod published;
 mod refill;
-mod span;
+mod tariff;
 #[cfg(test)]
 mod tests;
 mod workload;
 
+pub use crate::model::span::Span;
 pub use charge::{Charge, MOST_LOSS};
 pub use model::{Charges, CostModel};
 pub use prices::{Basis, Prices};
 pub use published::misfit;
-pub use span::Span;
+pub use tariff::{Levy, Usage};
 pub use workload::{Code, Memory, TimedRefill, Workload};
 
 use crate::model::value::Quality;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Estimate {
-    /// The share of CPU time that KPTI takes.
+    /// The share of CPU time that it takes.
     pub cpu_pct: f64,
     /// Its share of busy time; `None` where there is too little to divide by.
     pub loss_pct: Option<Span>,

@@ -2,12 +2,13 @@
 
 use super::charge::{Charge, Unburdened};
 use super::prices::{Basis, Prices};
-use super::span::Span;
+use super::tariff::Tariff;
 use super::workload::{Code, TimedRefill, Workload};
 use super::{calibrated, published};
 use crate::model::entry::Entry;
 use crate::model::host::{Host, KptiState, Tlb};
 use crate::model::profile::Profile;
+use crate::model::span::Span;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Charges {
@@ -31,6 +32,8 @@ pub struct CostModel {
     pub tlb: Tlb,
     kept: Prices,
     flushed: Prices,
+    /// The prices of the other mitigations.
+    pub tariff: Tariff,
     /// What a null syscall takes in all on this host, where that was timed.
     pub null_syscall_ns: Option<f64>,
     /// The pid of the demo's load, and what it has timed of itself.
@@ -43,7 +46,13 @@ impl CostModel {
             Some(profile) => calibrated::prices(profile, tlb),
             None => published::prices(tlb),
         });
+        let kpti_ns = match (host.kpti, host.tlb()) {
+            (KptiState::On, Tlb::Kept) => kept.entry_ns[Entry::Null],
+            (KptiState::On, Tlb::Flushed) => flushed.entry_ns[Entry::Null],
+            _ => Span::default(),
+        };
         Self {
+            tariff: Tariff::new(host, profile, kpti_ns),
             kpti: host.kpti,
             tlb: host.tlb(),
             kept,

@@ -1,9 +1,9 @@
 //! A price list for one TLB behaviour, and the terms that it sets for a workload.
 
 use super::refill::{ColdCode, ColdData};
-use super::span::{Bound, Span};
 use super::workload::{Code, Workload};
 use crate::model::entry::{Entry, PerEntry};
+use crate::model::span::{Bound, Span};
 
 const SMALL_PAGE_BYTES: f64 = 4096.0;
 /// How the refill of a working set may compare with its pages at the price of one.

@@ -1,9 +1,9 @@
 //! The published figures, each beside its source. docs/model.md has the references in full.
 
 use super::prices::{Basis, CodePrices, DataPrices, Prices};
-use super::span::Span;
 use crate::model::entry::{Entry, PerEntry};
-use crate::model::host::{Host, Tlb};
+use crate::model::host::Tlb;
+use crate::model::span::Span;
 
 /// A syscall without KPTI: 58 ns (Gruss, lmbench write) and 63 ns (Gregg, s1bench).
 pub const FASTEST_SYSCALL_NS: f64 = 55.0;
@@ -63,52 +63,6 @@ pub fn kernel_slowdown(tlb: Tlb) -> Span {
         Tlb::Kept => Span::new(0.0, 0.025, 0.1),
         Tlb::Flushed => Span::new(0.03, 0.125, 0.35),
     }
-}
-
-/// What the other mitigations add to a null syscall, by the kernel's status lines.
-pub fn other_mitigations_ns(host: &Host) -> Span {
-    let mut total = buffer_clearing_ns(host);
-    // Legacy IBRS took 214 ns in a Cascade Lake guest, and over 2,000 cycles on early microcode.
-    if status_of(host, "spectre_v2").starts_with("Mitigation: IBRS") {
-        total += Span::new(130.0, 214.0, 750.0);
-    }
-    // The kernel test robot measured 52-54 ns.
-    if status_of(host, "spectre_v2").contains("BHI: SW loop") {
-        total += Span::new(30.0, 53.0, 90.0);
-    }
-    // 927 ns in that guest; the barrier alone takes from 340 to 7,400 cycles (Behrens).
-    let has_barrier = ["retbleed", "spec_rstack_overflow"].into_iter().any(|bug| {
-        let status = status_of(host, bug);
-        status.starts_with("Mitigation: IBPB") && !status.contains("on VMEXIT")
-    });
-    if has_barrier {
-        total += Span::new(140.0, 927.0, 2400.0);
-    }
-    total
-}
-
-/// VERW takes 458-610 cycles (Behrens), once however many bugs want it. For mmio_stale_data alone,
-/// and for tsa's `: VM`, it is not run on the way back to user mode. Where the kernel says that it
-/// is only attempted it runs all the same, and is dear if a hypervisor hides the microcode.
-fn buffer_clearing_ns(host: &Host) -> Span {
-    let mut is_attempted = false;
-    for bug in ["mds", "tsx_async_abort", "tsa", "reg_file_data_sampling"] {
-        let status = status_of(host, bug);
-        let clears = status.contains("Clear CPU buffers") || status.contains("Clear Register File");
-        if status.contains("attempted") {
-            is_attempted = true;
-        } else if clears && !status.contains(": VM") {
-            return Span::new(130.0, 220.0, 300.0);
-        }
-    }
-    match is_attempted {
-        true => Span::new(10.0, 110.0, 300.0),
-        false => Span::default(),
-    }
-}
-
-fn status_of<'a>(host: &'a Host, bug: &str) -> &'a str {
-    host.mitigations.get(bug).map_or("", String::as_str)
 }
 
 /// How many times slower a host is than the published ones, if it is beyond them all.

@@ -1,9 +1,9 @@
 //! What the model knows of a program: how often it enters the kernel, and what it touches between.
 
-use super::span::Span;
 use crate::model::entry::{Entry, PerEntry};
 use crate::model::sample::WorkingSet;
 use crate::model::seen::Footprint;
+use crate::model::span::Span;
 
 /// With fewer clock samples than this, a typical program is a better guess than they are.
 const FEWEST_SAMPLES: u32 = 40;

@@ -50,6 +50,7 @@ impl Merger {
         merged.elapsed_ns = merged.elapsed_ns.saturating_add(sample.elapsed_ns);
         merged.gaps.extend(sample.gaps);
         merged.scope = sample.scope;
+        merged.burdens.absorb(sample.burdens);
         let earlier = std::mem::replace(&mut merged.probe, sample.probe);
         merged.probe.watched_ns = merged.probe.watched_ns.saturating_add(earlier.watched_ns);
         merged.probe.overhead_ns = merged.probe.overhead_ns.saturating_add(earlier.overhead_ns);
@@ -171,6 +172,7 @@ fn add_if_both(a: Option<u64>, b: Option<u64>) -> Option<u64> {
 fn add_cpu(sum: &mut CpuSample, more: CpuSample) {
     sum.busy_ns = add_if_both(sum.busy_ns, more.busy_ns);
     sum.user_ns = sum.user_ns.saturating_add(more.user_ns);
+    sum.guest_ns = add_if_both(sum.guest_ns, more.guest_ns);
     sum.syscalls = add_if_both(sum.syscalls, more.syscalls);
     sum.switches = add_if_both(sum.switches, more.switches);
     sum.faults = add_if_both(sum.faults, more.faults);
@@ -225,6 +227,9 @@ fn add_process(sum: &mut ProcessSample, more: ProcessSample) {
     sum.io_bytes = add_counts(sum.io_bytes, more.io_bytes);
     sum.resident_bytes = more.resident_bytes.or(sum.resident_bytes);
     sum.working_set = more.working_set.or(sum.working_set);
+    if let Some(burdens) = more.burdens {
+        sum.burdens.get_or_insert_default().absorb(*burdens);
+    }
     sum.exited = more.exited;
     sum.who = Identity {
         cgroup: more.who.cgroup.or(sum.who.cgroup.take()),

@@ -11,6 +11,7 @@ pub mod users;
 pub use root::Root;
 
 use crate::model::host::{Arch, Host, HugePages};
+use crate::model::mitigation::is_boot_flag;
 use crate::text::parse;
 use cpuinfo::CpuInfo;
 
@@ -54,6 +55,8 @@ pub fn read(root: &Root) -> Host {
         quiet_cpus,
         pcid: x86_flag("pcid"),
         invpcid: x86_flag("invpcid"),
+        arch_capabilities: x86_flag("arch_capabilities"),
+        enhanced_ibrs: x86_flag("ibrs_enhanced"),
         huge_pages: huge_pages(root),
         mitigations: root
             .list(&vulnerabilities)
@@ -102,8 +105,10 @@ fn boot_options(root: &Root) -> Vec<String> {
         "nokaslr",
         "clocksource",
     ];
-    let is_relevant =
-        |option: &&str| RELEVANT.contains(&option.split('=').next().unwrap_or_default());
+    let is_relevant = |option: &&str| {
+        let name = option.split('=').next().unwrap_or_default();
+        RELEVANT.contains(&name) || is_boot_flag(name)
+    };
     root.line("proc/cmdline")
         .unwrap_or_default()
         .split_whitespace()

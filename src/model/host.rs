@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::mitigation::Defences;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Arch {
@@ -73,6 +75,13 @@ pub struct Cpu {
 }
 
 impl Cpu {
+    pub fn is_amd(&self) -> bool {
+        matches!(
+            self.vendor.as_deref(),
+            Some("AuthenticAMD" | "HygonGenuine")
+        )
+    }
+
     /// The model without its trademarks and clock: `Xeon E5-2686 v4`.
     pub fn short_name(&self) -> String {
         let name = self.name.as_deref().unwrap_or("unknown CPU");
@@ -123,6 +132,11 @@ pub struct Host {
     pub invpcid: Option<bool>,
     /// The CPU has PCID, but the kernel predates its use and shows no sign of a backport.
     pub pcid_unused: bool,
+    /// Whether the CPU can tell the kernel which flaws it is immune to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub arch_capabilities: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub enhanced_ibrs: Option<bool>,
     pub virtualized: Option<bool>,
     pub hypervisor: Option<String>,
     pub huge_pages: HugePages,
@@ -171,8 +185,8 @@ impl Host {
         Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
     }
 
-    /// What differs in the things that set an entry's cost, KPTI itself apart.
-    pub fn cost_changes(&self, other: &Self) -> Vec<HostChange> {
+    /// What differs in the CPU, the kernel and PCID.
+    pub fn platform_changes(&self, other: &Self) -> Vec<HostChange> {
         let cpu = |host: &Self| match host.cpu.x86 {
             Some(id) => format!(
                 "{} (family {}, model {})",
@@ -198,6 +212,28 @@ impl Host {
             Some(self.pcid_label()),
             Some(other.pcid_label()),
         ));
+        changes
+    }
+
+    /// The status lines that differ in a way that moves an entry's cost, KPTI's apart. Lines change
+    /// while a host runs, as SMT is switched or the first guest starts, with no such effect.
+    pub fn mitigation_changes(&self, other: &Self) -> Vec<HostChange> {
+        let [here, there] = [self, other].map(Defences::of);
+        let mut changes = self.status_changes(other);
+        changes.retain(|change| {
+            let is_unknown = [&here, &there]
+                .iter()
+                .any(|it| it.unknown.contains(&change.what));
+            is_unknown
+                || here.has_timed_beyond(&there, &change.what)
+                || there.has_timed_beyond(&here, &change.what)
+        });
+        changes
+    }
+
+    /// Every status line that differs, KPTI's apart.
+    pub fn status_changes(&self, other: &Self) -> Vec<HostChange> {
+        let mut changes = Vec::new();
         let names: std::collections::BTreeSet<_> = self
             .mitigations
             .keys()

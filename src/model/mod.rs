@@ -1,16 +1,19 @@
 //! The types that the other folders share. Nothing here does I/O.
 
+pub mod burdens;
 pub mod cgroup;
 pub mod chosen;
 pub mod counters;
 pub mod entry;
 pub mod host;
 pub mod label;
+pub mod mitigation;
 pub mod observation;
 pub mod profile;
 pub mod reason;
 pub mod sample;
 pub mod seen;
+pub mod span;
 pub mod stacks;
 pub mod status;
 pub mod syscall;

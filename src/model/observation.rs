@@ -151,6 +151,8 @@ pub struct ClockSample {
     pub in_kernel: bool,
     /// In a syscall, or on the instruction that one returns to.
     pub calling: bool,
+    /// The kernel's frames above it, then zeros, where they were asked for.
+    pub callers: [u64; 7],
 }
 
 impl ObservedProcess {

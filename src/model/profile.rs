@@ -6,9 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::entry::Entry;
 use super::host::{Host, HostChange, KptiState};
+use super::mitigation::Defences;
 
 pub const FORMAT: &str = "kptitop-profile";
-/// Version 2 added `made_by`, `at_start`, `pages` and `kernel_path`, and dropped `Pattern::Code`.
+/// Version 2 added `made_by`, `at_start`, `pages`, `kernel_path`, `barriers` and `is_audited`, and
+/// dropped `Pattern::Code`.
 pub const VERSION: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,6 +33,11 @@ pub struct Profile {
     /// One path through the kernel, where it comes first after an entry and where it is repeated.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kernel_path: Option<ColdTiming>,
+    #[serde(default, skip_serializing_if = "Barriers::is_empty")]
+    pub barriers: Barriers,
+    /// Audit rules were in the entries' times, so what is left of those is not all KPTI's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_audited: bool,
     pub sweep: Vec<SweepPoint>,
     /// Why the run is not to be trusted: noise, a busy host, a tracer.
     #[serde(default)]
@@ -38,7 +45,7 @@ pub struct Profile {
     /// What could not be measured, and why.
     #[serde(default)]
     pub notes: Vec<String>,
-    /// The same measurements on a boot without KPTI.
+    /// The same measurements on a boot without some of the mitigations.
     #[serde(default)]
     pub baseline: Option<Box<Profile>>,
 }
@@ -47,6 +54,19 @@ pub struct Profile {
 pub struct Timing {
     pub ns: f64,
     pub noise_pct: f64,
+}
+
+/// What one of each takes by itself, where the host runs it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Barriers {
+    pub verw_ns: Option<f64>,
+    pub ibpb_ns: Option<f64>,
+}
+
+impl Barriers {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// What a piece of work takes with the TLB warm, and what a cold start adds to that.
@@ -142,6 +162,8 @@ impl Profile {
             entries: BTreeMap::new(),
             pages: None,
             kernel_path: None,
+            barriers: Barriers::default(),
+            is_audited: false,
             sweep: Vec::new(),
             doubts: Vec::new(),
             notes: Vec::new(),
@@ -194,7 +216,8 @@ impl Profile {
 
     /// Why this profile does not describe `host`, if it doesn't.
     pub fn mismatch(&self, host: &Host) -> Option<String> {
-        let mut changes = self.host.cost_changes(host);
+        let mut changes = self.host.platform_changes(host);
+        changes.extend(self.host.mitigation_changes(host));
         // An unprivileged run on arm64 can't tell KPTI's state, which is no change of state.
         if self.host.kpti != KptiState::Unknown && host.kpti != KptiState::Unknown {
             changes.extend(HostChange::between(
@@ -206,23 +229,38 @@ impl Profile {
         describe(&changes)
     }
 
-    /// Why this profile can't be the baseline without KPTI for `host`, if it can't.
+    /// The baseline, if it differs in KPTI alone. Any other prices several mitigations together.
+    pub fn kpti_baseline(&self) -> Option<&Self> {
+        let baseline = self.baseline.as_deref()?;
+        baseline
+            .host
+            .mitigation_changes(&self.host)
+            .is_empty()
+            .then_some(baseline)
+    }
+
+    /// Why this profile can't be the baseline for `host`, if it can't.
     pub fn unfit_as_baseline(&self, host: &Host) -> Option<String> {
-        if self.host.kpti != KptiState::Off {
+        if let Some(changes) = describe(&self.host.platform_changes(host)) {
             return Some(format!(
-                "it was made with KPTI {}; make one on a boot with pti=off",
-                self.host.kpti.name()
+                "{changes}, and that difference would be charged to the mitigations; change only those"
             ));
         }
-        if let Some(changes) = describe(&self.host.cost_changes(host)) {
+        let states = [self.host.kpti, host.kpti];
+        let lacking = Defences::of(host).timed_beyond(&Defences::of(&self.host));
+        let is_kpti_in_doubt = states.contains(&KptiState::Unknown) && states[0] != states[1];
+        if is_kpti_in_doubt || (self.host.kpti == KptiState::On && host.kpti != KptiState::On) {
             return Some(format!(
-                "{changes}, and that difference would be charged to KPTI; change only pti=off"
-            ));
-        }
-        (host.kpti != KptiState::On).then(|| {
-            format!(
-                "KPTI is {} on this host, so there is no difference to price",
+                "it was made with KPTI {}, and KPTI is {} on this host",
+                self.host.kpti.name(),
                 host.kpti.name()
+            ));
+        }
+        lacking.is_empty().then(|| {
+            format!(
+                "it was made with KPTI {} and with all else that this host runs, so there is no \
+                 difference to price; make one on a boot with pti=off or mitigations=off",
+                self.host.kpti.name()
             )
         })
     }
@@ -256,6 +294,10 @@ impl Profile {
             .flatten();
         if !cold.all(|it| is_time(it.added_ns) && is_time(it.warm_ns) && it.warm_ns >= 0.01) {
             return Some("a time for refilling the TLB is out of range".into());
+        }
+        let barriers = [self.barriers.verw_ns, self.barriers.ibpb_ns];
+        if !barriers.into_iter().flatten().all(is_time) {
+            return Some("a barrier's time is out of range".into());
         }
         let baseline = self.baseline.as_ref()?;
         baseline
@@ -299,7 +341,7 @@ mod tests {
     use crate::fixtures::{host, profile};
 
     #[test]
-    fn a_baseline_may_differ_in_kpti_alone() {
+    fn a_baseline_may_differ_in_any_mitigations_and_in_nothing_else() {
         let (on, mut off) = (host(KptiState::On, true), host(KptiState::Off, true));
         assert_eq!(profile(&off, 60.0, 10.0).unfit_as_baseline(&on), None);
         assert!(
@@ -310,12 +352,46 @@ mod tests {
         );
         off.mitigations
             .insert("spectre_v2".into(), "Vulnerable".into());
+        assert_eq!(profile(&off, 60.0, 10.0).unfit_as_baseline(&on), None);
+        off.kernel = Some("9.9".into());
         assert!(
             profile(&off, 60.0, 10.0)
                 .unfit_as_baseline(&on)
                 .unwrap()
-                .contains("spectre_v2")
+                .contains("kernel")
         );
+    }
+
+    #[test]
+    fn lines_that_change_while_a_host_runs_leave_its_profile_fresh() {
+        let with = |file, line| crate::fixtures::host_with(KptiState::On, &[(file, line)]);
+        let is_stale = |file, then, now| {
+            profile(&with(file, then), 200.0, 10.0)
+                .mismatch(&with(file, now))
+                .is_some()
+        };
+        let flushing = "Mitigation: PTE Inversion; VMX: conditional cache flushes, SMT vulnerable";
+        assert!(!is_stale("l1tf", "Mitigation: PTE Inversion", flushing));
+        let splitting = "KVM: Mitigation: Split huge pages";
+        assert!(!is_stale(
+            "itlb_multihit",
+            "KVM: Mitigation: VMX disabled",
+            splitting
+        ));
+        let eibrs = "Mitigation: Enhanced IBRS; RSB filling";
+        assert!(!is_stale(
+            "spectre_v2",
+            eibrs,
+            "Vulnerable: eIBRS with unprivileged eBPF"
+        ));
+        let clearing = "Mitigation: Clear CPU buffers; SMT vulnerable";
+        assert!(!is_stale(
+            "mds",
+            clearing,
+            "Mitigation: Clear CPU buffers; SMT disabled"
+        ));
+        assert!(is_stale("mds", clearing, "Vulnerable"));
+        assert!(is_stale("mds", "Vulnerable", "Mitigation: Something new"));
     }
 
     #[test]

@@ -76,6 +76,12 @@ pub enum Reason {
     KptiUnknown,
     ArmHasAsids,
     NeedsCalibration,
+    NotPriced,
+
+    // VM exits.
+    NoKvm,
+    KvmStatsUnreadable,
+    CountedPerMachine,
 
     /// In the words of the kptitop that recorded it.
     Recorded(Arc<str>),

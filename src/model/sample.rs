@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::burdens::{HostBurdens, ProcessBurdens, VmExits};
 use super::counters::{Group, Reading};
 use super::reason::Reason;
 use super::seen::{Footprint, Sampling, Seen};
@@ -29,11 +30,21 @@ pub struct Sample {
     /// Why each missing count is missing.
     pub gaps: BTreeMap<Gap, Reason>,
     pub scope: Scope,
+    pub burdens: HostBurdens,
     /// The capture of `record --stacks` that ended in this interval.
     pub stacks: Option<Arc<Capture>>,
 }
 
 impl Sample {
+    /// Those of all its processes, where they were counted.
+    pub fn vm_exits(&self) -> Option<VmExits> {
+        let mut sum = VmExits::default();
+        for exits in self.processes.iter().filter_map(ProcessSample::vm_exits) {
+            sum.add(&exits);
+        }
+        self.burdens.counts_vm_exits.then_some(sum)
+    }
+
     pub fn why_missing(&self, gap: Gap) -> Reason {
         self.gaps.get(&gap).cloned().unwrap_or(Reason::NotCounted)
     }
@@ -51,6 +62,7 @@ pub enum Gap {
     Llc,
     /// Some processes can't be seen at all.
     Processes,
+    VmExits,
 }
 
 impl Gap {
@@ -192,11 +204,17 @@ pub struct ProcessSample {
     pub io_quality: Quality,
     pub resident_bytes: Option<u64>,
     pub working_set: Option<WorkingSet>,
+    /// Read for the busiest few processes, and present where there is any.
+    pub burdens: Option<Box<ProcessBurdens>>,
     /// Used to narrow a live sample; not recorded.
     pub live: LiveDetail,
 }
 
 impl ProcessSample {
+    pub fn vm_exits(&self) -> Option<VmExits> {
+        self.burdens.as_ref()?.vm_exits
+    }
+
     /// The calls that it is known to have made, with none of the estimated ones.
     pub fn counted_calls(&self) -> Option<u64> {
         match &self.seen {

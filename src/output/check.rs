@@ -3,9 +3,9 @@
 use serde_json::{Value as Json, json};
 
 use super::table::labelled;
-use super::{json as report_json, reasons, text};
+use super::{costs, json as report_json, reasons, text};
 use crate::analysis::advice::Advice;
-use crate::analysis::report::Lead;
+use crate::analysis::report::{Lead, Report};
 use crate::model::entry::Entry;
 use crate::model::host::{Arch, Host};
 use crate::model::profile::Profile;
@@ -27,6 +27,8 @@ pub struct Findings<'a> {
     /// Empty for a host that is not this one.
     pub sources: &'a [SourceStatus],
     pub advice: &'a [Advice],
+    /// The interval that the advice is on.
+    pub report: Option<&'a Report>,
 }
 
 impl Findings<'_> {
@@ -80,7 +82,7 @@ impl Findings<'_> {
                 title: "Advice",
                 lines: text::advice_lines(
                     self.advice,
-                    Lead::for_host(self.host.kpti, self.host.tlb()),
+                    self.report.map_or(Lead::Today, |report| report.lead),
                     width,
                 ),
             },
@@ -195,8 +197,9 @@ impl Findings<'_> {
     }
 
     pub fn text(&self) -> String {
-        let sections = self
-            .sections(text::WIDTH)
+        let mut sections = self.sections(text::WIDTH);
+        sections.splice(1..1, costs::sections(self.host, self.report, text::WIDTH));
+        let sections = sections
             .into_iter()
             .map(|section| format!("{}\n{}\n", section.title, section.lines.join("\n")));
         sections.collect::<Vec<_>>().join("\n")
@@ -214,7 +217,7 @@ impl Findings<'_> {
                 "cure": problem.and_then(reasons::cure),
             })
         };
-        json!({
+        let mut object = json!({
             "schema": report_json::SCHEMA,
             "hostname": host.hostname,
             "arch": (host.arch != Arch::Unknown).then(|| host.arch.name()),
@@ -235,6 +238,11 @@ impl Findings<'_> {
             "profile": self.profile_origin,
             "sources": self.sources.iter().map(source).collect::<Json>(),
             "advice": report_json::advice(self.advice),
-        })
+        });
+        costs::add_active_json(host, &mut object);
+        if let Some(report) = self.report {
+            object["taxes"] = costs::taxes_json(report);
+        }
+        object
     }
 }

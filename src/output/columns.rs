@@ -342,6 +342,40 @@ pub static IF_NO_PCID_TIME: Column =
     .dispensable(6)
     .metric("what_if_no_pcid_cpu_ratio")
     .help("The same on a host without PCID.");
+pub static ALL_TIME: Column = Column::number("mitigations_cpu_pct", "ALL-CPU%", 8, Percent, |row| cpu_share(&row.all_mitigations))
+    .dispensable(1)
+    .metric("mitigations_cpu_ratio")
+    .help("The estimated share of CPU time that all mitigations take. With KPTI off it sets rank and colour.");
+pub static ALL_LOSS: Column = Column::number("mitigations_loss_pct", "ALL%", 5, Percent, |row| {
+    loss(&row.all_mitigations, |span| span.mid)
+})
+.metric("mitigations_loss_ratio")
+.help("Their share of busy time, KPTI's included. It is partial (>) where one has no price.");
+/// Beside KPTI's own loss it gives way to KPTI's range.
+static ALL_LOSS_ASIDE: Column = Column {
+    dispensable: 9,
+    ..ALL_LOSS
+};
+pub static ALL_LOSS_LOW: Column =
+    Column::number("mitigations_loss_low_pct", "LOW%", 5, Percent, |row| {
+        loss(&row.all_mitigations, |span| span.low)
+    })
+    .dispensable(8)
+    .metric("mitigations_loss_low_ratio")
+    .help("The bottom of the range for all mitigations.");
+pub static ALL_LOSS_HIGH: Column =
+    Column::number("mitigations_loss_high_pct", "HIGH%", 5, Percent, |row| {
+        loss(&row.all_mitigations, |span| span.high)
+    })
+    .dispensable(8)
+    .metric("mitigations_loss_high_ratio")
+    .help("The top of the range for all mitigations.");
+pub static VM_EXITS: Column = Column::number("vm_exits_per_s", "EXIT/s", 6, PerSecond, |row| {
+    row.vm_exits_per_s.clone()
+})
+.dispensable(3)
+.metric("vm_exits_per_second")
+.help("Exits from KVM guests a second, for the host and for each process that runs one.");
 pub static TOP_SYSCALLS: Column = Column::text("top_syscalls", "TOP SYSCALLS", 20, top_syscalls)
     .dispensable(2)
     .help("Its most frequent syscalls, as shares of its calls.");
@@ -379,6 +413,9 @@ pub static ESTIMATED: [&Column; 8] = [
     &IF_NO_PCID_TIME,
 ];
 
+pub static FOR_ALL_MITIGATIONS: [&Column; 4] =
+    [&ALL_TIME, &ALL_LOSS, &ALL_LOSS_LOW, &ALL_LOSS_HIGH];
+
 pub fn all() -> impl Iterator<Item = &'static Column> {
     let names = [
         &CPU, &PID, &COMMAND, &TID, &THREAD, &CGROUP, &GROUP, &SYSCALL, &MEMBERS, &CPU_TIME,
@@ -387,29 +424,36 @@ pub fn all() -> impl Iterator<Item = &'static Column> {
         .into_iter()
         .chain(COUNTED)
         .chain(ESTIMATED)
-        .chain([&TOP_SYSCALLS, &TOP_CALLER])
+        .chain(FOR_ALL_MITIGATIONS)
+        .chain([&VM_EXITS, &TOP_SYSCALLS, &TOP_CALLER])
 }
 
 /// The share of CPU time that ranks rows.
 pub fn ranking(lead: Lead) -> &'static Column {
     match lead {
         Lead::Today => &KPTI_TIME,
+        Lead::Mitigations => &ALL_TIME,
         Lead::WhatIf(Tlb::Kept) => &IF_PCID_TIME,
         Lead::WhatIf(Tlb::Flushed) => &IF_NO_PCID_TIME,
     }
 }
 
-/// With KPTI off the what-ifs take the place of a column of zeros.
+/// With KPTI off, the other mitigations or the what-ifs take the place of a column of zeros.
 fn losses(lead: Lead, total: &Row) -> Columns {
-    let mut columns = if lead == Lead::Today {
-        vec![&LOSS, &LOSS_LOW, &LOSS_HIGH]
-    } else {
-        vec![&IF_PCID, &IF_NO_PCID]
+    let mut columns = match lead {
+        Lead::Today if total.mitigations.len() > 1 => {
+            vec![&LOSS, &LOSS_LOW, &LOSS_HIGH, &ALL_LOSS_ASIDE]
+        }
+        Lead::Today => vec![&LOSS, &LOSS_LOW, &LOSS_HIGH],
+        Lead::Mitigations => vec![&ALL_LOSS, &ALL_LOSS_LOW, &ALL_LOSS_HIGH],
+        Lead::WhatIf(_) => vec![&IF_PCID, &IF_NO_PCID],
     };
     columns.retain(|column| {
         column.key != IF_NO_PCID.key || total.if_no_pcid.is_ok() || total.if_pcid.is_err()
     });
     columns.splice(0..0, total.entry_cpu_pct.is_ok().then_some(&ENTRY_TIME));
+    let has_exits = total.vm_exits_per_s.as_ref().is_ok_and(|it| it.value > 0.0);
+    columns.splice(0..0, has_exits.then_some(&VM_EXITS));
     columns
 }
 

@@ -1,19 +1,27 @@
 //! Reports as CSV: one header, then a row for the total and for each CPU or process asked for.
 
-use super::columns::{COUNTED, CPU_TIME, Column, ESTIMATED};
+use super::columns::{BUSY, COUNTED, CPU_TIME, Column, ESTIMATED, FOR_ALL_MITIGATIONS, VM_EXITS};
 use super::json::rounded;
-use crate::analysis::report::{Report, Row, Subject};
+use crate::analysis::report::{Cost, Report, Row, Subject};
+use crate::model::value::Measured;
 use crate::text::human::{printable, timestamp};
 
 fn figures() -> impl Iterator<Item = &'static Column> {
     COUNTED.into_iter().chain([&CPU_TIME]).chain(ESTIMATED)
 }
 
+/// Released columns keep their places, so these come after them all.
+fn later_figures() -> impl Iterator<Item = &'static Column> {
+    FOR_ALL_MITIGATIONS.into_iter().chain([&VM_EXITS])
+}
+
 pub fn header() -> String {
     let keys: Vec<&str> = figures().map(|column| column.key).collect();
+    let later_keys: Vec<&str> = later_figures().map(|column| column.key).collect();
     format!(
-        "time,interval_s,scope,cpu,pid,name,cgroup,{},basis,inexact,label\n",
-        keys.join(",")
+        "time,interval_s,scope,cpu,pid,name,cgroup,{},basis,inexact,{},mitigations_basis,mitigations\n",
+        keys.join(","),
+        later_keys.join(",")
     )
 }
 
@@ -46,41 +54,59 @@ pub fn row(report: &Report, row: &Row) -> String {
         }
         _ => "total,,,,".into(),
     };
-    let other_busy_key = if row.process().is_some() {
-        super::columns::BUSY.key
-    } else {
-        CPU_TIME.key
-    };
-    let values = || {
-        figures().map(|column| {
-            (
-                column.key,
-                column
-                    .value(row)
-                    .ok()
-                    .filter(|_| column.key != other_busy_key),
-            )
-        })
-    };
-    let numbers: Vec<String> = values()
-        .map(|(_, figure)| figure.map_or(String::new(), |f| rounded(f.value).to_string()))
-        .collect();
-    let inexact: Vec<String> = values()
-        .filter_map(|(key, figure)| Some(format!("{key}:{}", figure?.quality.label()?)))
-        .collect();
-    let basis = row
-        .cost(report.lead)
-        .as_ref()
-        .map_or("", |estimate| estimate.basis.name());
-    let label = row.process().and_then(|it| it.who.label.as_deref());
-    format!(
-        "{},{},{subject},{},{basis},{},{}\n",
+    let mut inexact = Vec::new();
+    for column in figures().chain(later_figures()) {
+        let label = figure(column, row).and_then(|it| it.quality.label());
+        inexact.extend(label.map(|label| format!("{}:{label}", column.key)));
+    }
+    let fields = [
         timestamp(report.end_unix_ms),
-        rounded(report.interval_s),
-        numbers.join(","),
+        rounded(report.interval_s).to_string(),
+        subject,
+        numbers(figures(), row),
+        basis(row.cost(report.kpti_lead)),
         inexact.join(" "),
-        text_field(label.unwrap_or_default())
-    )
+        numbers(later_figures(), row),
+        basis(&row.all_mitigations),
+        each_mitigation(row),
+    ];
+    fields.join(",") + "\n"
+}
+
+/// A process has CPU time where the others have busy time.
+fn figure(column: &Column, row: &Row) -> Option<Measured> {
+    let other = if row.process().is_some() {
+        &BUSY
+    } else {
+        &CPU_TIME
+    };
+    column.value(row).ok().filter(|_| column.key != other.key)
+}
+
+fn numbers(columns: impl Iterator<Item = &'static Column>, row: &Row) -> String {
+    let mut fields = Vec::new();
+    for column in columns {
+        fields.push(figure(column, row).map_or(String::new(), |it| rounded(it.value).to_string()));
+    }
+    fields.join(",")
+}
+
+fn basis(cost: &Cost) -> String {
+    cost.as_ref().map_or("", |it| it.basis.name()).into()
+}
+
+/// `verw:1.5 stibp:-`: each one's share of CPU time, or a dash where it has no price.
+fn each_mitigation(row: &Row) -> String {
+    let mut items = Vec::new();
+    for item in &row.mitigations {
+        let cpu_pct = item.cost.as_ref().map(|it| rounded(it.cpu_pct).to_string());
+        items.push(format!(
+            "{}:{}",
+            item.mitigation.id(),
+            cpu_pct.unwrap_or("-".into())
+        ));
+    }
+    items.join(" ")
 }
 
 #[cfg(test)]

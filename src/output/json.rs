@@ -5,7 +5,7 @@ use serde_json::{Map, Value as Json, json};
 
 use super::columns::{self, Column};
 use crate::analysis::advice::Advice;
-use crate::analysis::report::{Causes, Cost, Probe, Report, Row, Subject};
+use crate::analysis::report::{Causes, Cost, MitigationCost, Probe, Report, Row, Subject};
 use crate::cost::Estimate;
 use crate::model::host::Host;
 use crate::model::reason::Reason;
@@ -45,6 +45,22 @@ pub fn estimate(estimate: &Estimate) -> Json {
         "loss_high_pct": loss.map(|loss| loss.high),
         "basis": estimate.basis.name(),
     })
+}
+
+/// Adds the mitigations that have a price, and the ids of any that lack one.
+pub fn add_mitigations(items: &[MitigationCost], object: &mut Map<String, Json>) {
+    let mut priced = Map::new();
+    let mut unpriced = Vec::new();
+    for item in items {
+        match &item.cost {
+            Ok(found) => drop(priced.insert(item.mitigation.id().into(), estimate(found))),
+            Err(_) => unpriced.push(item.mitigation.id()),
+        }
+    }
+    object.insert("mitigations".into(), priced.into());
+    if !unpriced.is_empty() {
+        object.insert("not_priced".into(), unpriced.into());
+    }
 }
 
 pub fn causes(causes: &Causes) -> Json {
@@ -112,7 +128,7 @@ impl Fields {
             },
             ..Self::default()
         };
-        for column in counted {
+        for column in counted.iter().chain(&[&columns::VM_EXITS]) {
             let value = column.value(row);
             match &value {
                 Ok(figure) => fields.inexact.extend(
@@ -137,6 +153,9 @@ impl Fields {
         fields
             .values
             .extend([("kpti".into(), kpti), ("what_if".into(), what_if)]);
+        add_mitigations(&row.mitigations, &mut fields.values);
+        let all = fields.cost("all_mitigations", &row.all_mitigations);
+        fields.values.insert("all_mitigations".into(), all);
         fields
     }
 
@@ -156,7 +175,12 @@ impl Fields {
         }
         self.inexact.extend(found.quality.label().map(|label| {
             (
-                if key == "kpti" { key } else { "what_if" }.into(),
+                if key.ends_with("pcid") {
+                    "what_if"
+                } else {
+                    key
+                }
+                .into(),
                 label.into(),
             )
         }));
@@ -188,7 +212,7 @@ impl Fields {
     }
 }
 
-fn process(row: &Row, total: &Fields) -> Option<Json> {
+fn process(row: &Row, total: &Fields, interval_s: f64) -> Option<Json> {
     let process = row.process()?;
     let who = &process.who;
     let mut fields = Fields::of(
@@ -229,6 +253,15 @@ fn process(row: &Row, total: &Fields) -> Option<Json> {
     if let Some(print) = &process.footprint {
         fields.values.insert("footprint".into(), footprint(print));
     }
+    if let Some(exits) = process.burdens.as_ref().and_then(|it| it.vm_exits) {
+        let mut reasons = Map::new();
+        for (reason, count) in exits.reasons() {
+            reasons.insert(reason.into(), rounded(count as f64 / interval_s).into());
+        }
+        fields
+            .values
+            .insert("vm_exits_per_s_by_reason".into(), reasons.into());
+    }
     Some(fields.beside(total))
 }
 
@@ -236,11 +269,16 @@ fn process(row: &Row, total: &Fields) -> Option<Json> {
 struct Processes<'a> {
     rows: &'a [Row],
     total: &'a Fields,
+    interval_s: f64,
 }
 
 impl Serialize for Processes<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.rows.iter().filter_map(|row| process(row, self.total)))
+        serializer.collect_seq(
+            self.rows
+                .iter()
+                .filter_map(|row| process(row, self.total, self.interval_s)),
+        )
     }
 }
 
@@ -301,10 +339,11 @@ pub fn report_line(host: &Host, report: &Report, advised: &[Advice], top: Option
     let mut tail = json!({
         "probe": probe(&report.probe),
         "advice": advice(advised),
+        "taxes": super::costs::taxes_json(report),
         "unavailable": total.unavailable,
         "inexact": total.inexact,
     });
-    if report.total.cost(report.lead).is_ok() {
+    if report.total.cost(report.kpti_lead).is_ok() {
         tail["cpu_pct_by_cause"] = causes(&report.causes);
     }
     let rows = top
@@ -315,6 +354,7 @@ pub fn report_line(host: &Host, report: &Report, advised: &[Advice], top: Option
         processes: Processes {
             rows,
             total: &total,
+            interval_s: report.interval_s,
         },
         tail,
     })

@@ -4,6 +4,7 @@ pub mod batch;
 pub mod calibration;
 pub mod check;
 pub mod columns;
+pub mod costs;
 mod csv;
 pub mod diff;
 pub mod json;

@@ -8,6 +8,7 @@ use super::json::rounded;
 use crate::analysis::report::{GroupBy, GroupKey, Report, Row, Subject};
 use crate::model::cgroup;
 use crate::model::host::{Host, KptiState};
+use crate::model::mitigation::Defences;
 use crate::model::value::number;
 use crate::text::human::printable;
 
@@ -17,7 +18,7 @@ const MOST_LABEL_VALUES: usize = 20;
 const KEEP_LABEL_MS: u64 = 600_000;
 
 /// Counters that add up the intervals, so that a slow scrape misses nothing.
-static TOTALS: [(&str, &Column, &str); 6] = [
+static TOTALS: [(&str, &Column, &str); 8] = [
     (
         "syscalls_total",
         &columns::SYSCALLS,
@@ -47,6 +48,16 @@ static TOTALS: [(&str, &Column, &str); 6] = [
         "kpti_seconds_total",
         &columns::KPTI_TIME,
         "Estimated CPU time taken by KPTI, over all selected CPUs.",
+    ),
+    (
+        "mitigations_seconds_total",
+        &columns::ALL_TIME,
+        "Estimated CPU time taken by all mitigations, over all selected CPUs.",
+    ),
+    (
+        "vm_exits_total",
+        &columns::VM_EXITS,
+        "Exits from KVM guests since the exporter started.",
     ),
 ];
 
@@ -158,6 +169,49 @@ pub fn host_page(host: &Host) -> String {
         "Whether the kernel sees PCID; absent on arm64.",
         unlabelled(host.pcid.map(f64::from)),
     );
+    let defences = Defences::of(host);
+    let for_all = defences.active.iter().filter(|it| !it.reach.is_per_task());
+    family(
+        &mut page,
+        "mitigation_info",
+        "The mitigations that are on for every task.",
+        for_all.map(|it| (label("mitigation", it.mitigation.id()), 1.0)),
+    );
+    page
+}
+
+/// Each mitigation, tax and reason for a VM exit.
+fn costs_page(report: &Report) -> String {
+    let mut page = String::new();
+    let mut mitigations = Vec::new();
+    for item in &report.total.mitigations {
+        let name = label("mitigation", item.mitigation.id());
+        mitigations.extend(item.cost.as_ref().map(|it| (name, it.cpu_pct / 100.0)));
+    }
+    let help = "One mitigation's estimated share of CPU time; absent where it has no price.";
+    family(&mut page, "mitigation_cpu_ratio", help, mitigations);
+    let mut taxes = Vec::new();
+    for tax in &report.taxes {
+        taxes.extend(
+            tax.cpu_pct
+                .map(|it| (label("tax", tax.kind.id()), it.mid / 100.0)),
+        );
+    }
+    let help = "The share of CPU time that ptrace, seccomp, audit or a tracer takes.";
+    family(&mut page, "tax_cpu_ratio", help, taxes);
+    let mut reasons: BTreeMap<String, f64> = BTreeMap::new();
+    for (_, exits) in report.virtual_machines() {
+        for (reason, count) in exits.reasons() {
+            *reasons.entry(label("reason", reason)).or_default() +=
+                count as f64 / report.interval_s;
+        }
+    }
+    family(
+        &mut page,
+        "reason_vm_exits_per_second",
+        "VM exits by reason.",
+        reasons,
+    );
     page
 }
 
@@ -183,7 +237,14 @@ impl Metrics {
             family(&mut page, name, help, unlabelled(per_s.map(|_| *total)));
         }
         let mut inexact = Vec::new();
-        for column in columns::COUNTED.into_iter().chain(columns::ESTIMATED) {
+        let estimated = columns::ESTIMATED
+            .into_iter()
+            .chain(columns::FOR_ALL_MITIGATIONS);
+        for column in columns::COUNTED
+            .into_iter()
+            .chain(estimated)
+            .chain([&columns::VM_EXITS])
+        {
             let Some(name) = column.metric else { continue };
             family(
                 &mut page,
@@ -228,11 +289,12 @@ impl Metrics {
             "syscall",
             &report.syscall_rows(&report.processes),
         );
+        page += &costs_page(report);
         let probe = &report.probe;
         self.dropped += probe.dropped;
         let basis = report
             .total
-            .cost(report.lead)
+            .cost(report.kpti_lead)
             .as_ref()
             .ok()
             .map(|estimate| (label("basis", estimate.basis.name()), 1.0));
@@ -300,7 +362,9 @@ impl Metrics {
         for column in [
             &columns::BUSY,
             &columns::SYSCALLS,
-            columns::ranking(report.lead),
+            columns::ranking(report.kpti_lead),
+            &columns::ALL_TIME,
+            &columns::VM_EXITS,
         ] {
             let mut sums: BTreeMap<String, f64> = BTreeMap::new();
             for (row, value) in rows

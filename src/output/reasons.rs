@@ -115,6 +115,10 @@ pub fn why(reason: &Reason) -> Cow<'_, str> {
         KptiUnknown => "whether KPTI is on is unknown; kptitop check says why".into(),
         ArmHasAsids => "arm64 always has ASIDs, which do PCID's job".into(),
         NeedsCalibration => "it needs a calibration: run kptitop bench, or press b".into(),
+        NotPriced => "a mitigation is active or unknown, and has no price".into(),
+        NoKvm => "this host does not run KVM".into(),
+        KvmStatsUnreadable => "KVM's counters in debugfs can't be read".into(),
+        CountedPerMachine => "VM exits are counted for each virtual machine, not each CPU".into(),
         Recorded(words) => Cow::Borrowed(words),
     }
 }
@@ -148,6 +152,7 @@ pub fn cure(reason: &Reason) -> Option<Cow<'static, str>> {
         QuietCpusSpared => "pass --cycle to sample anyway, or --exact".into(),
         NoPmu { virtualized: true } => "turn on the hypervisor's virtual PMU, or use metal".into(),
         NoAmdL3 => "on metal, run: modprobe amd_uncore".into(),
+        KvmStatsUnreadable => "run as root, on a kernel that is not locked down".into(),
         AwaitingTurn => "use a longer interval".into(),
         _ => return None,
     })

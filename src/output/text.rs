@@ -5,7 +5,7 @@ use std::fmt::Write;
 use super::columns;
 use super::table::{Layout, labelled};
 use crate::analysis::advice::Advice;
-use crate::analysis::report::{Causes, GroupBy, Lead, Probe, Report, Row};
+use crate::analysis::report::{Causes, Cost, GroupBy, Lead, MitigationCost, Probe, Report, Row};
 use crate::cost::Estimate;
 use crate::model::host::Host;
 use crate::model::reason::Reason;
@@ -235,13 +235,29 @@ pub fn estimate(estimate: &Estimate, inputs: &str, by_cause: &Causes) -> String 
     )
 }
 
+/// What `kptitop estimate` adds on the mitigations that the host runs.
+pub fn mitigations(items: &[MitigationCost], all: &Cost) -> String {
+    let line = |name: &str, cost: &Cost| {
+        let loss = cost.as_ref().ok().and_then(loss_with_range);
+        format!(
+            "  {name:17}{}\n",
+            loss.unwrap_or("active, not priced".into())
+        )
+    };
+    let mut text = String::from("Loss to the mitigations that the host runs:\n");
+    for item in items {
+        text += &line(item.mitigation.name(), &item.cost);
+    }
+    text + &line("all together", all)
+}
+
 pub fn advice_lines(advice: &[Advice], lead: Lead, width: usize) -> Vec<String> {
     let mut lines = Vec::new();
     for (item, rank) in advice.iter().zip(1..) {
-        let would = if lead == Lead::Today {
-            "saves about"
-        } else {
+        let would = if lead.is_what_if() {
             "with KPTI on, would save about"
+        } else {
+            "saves about"
         };
         let gain = item.gain_cpu_pct.map_or(String::new(), |pct| {
             format!(" ({would} {}% of CPU time)", percent(pct))

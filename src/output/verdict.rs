@@ -1,7 +1,7 @@
-//! The one line that says what KPTI costs, who pays it, and what would help.
+//! The one line that says what KPTI and the other mitigations cost, who pays, and what would help.
 
 use crate::analysis::advice::Advice;
-use crate::analysis::report::{GroupBy, Lead, Report, Severity};
+use crate::analysis::report::{Lead, Report, Severity};
 use crate::cost::Estimate;
 use crate::model::host::{Arch, Host, KptiState, Tlb};
 use crate::model::value::Quality;
@@ -40,39 +40,35 @@ impl Verdict {
             return plain(format!("{state}. {subject} is idle."));
         };
         let mut cost = match report.lead {
-            Lead::Today => format!("KPTI loss {loss}."),
+            Lead::Today => format!("KPTI loss {loss}{}.", and_all(report)),
+            Lead::Mitigations if host.kpti == KptiState::Off => {
+                format!(
+                    "KPTI is off. Other mitigations cost {loss}{}.",
+                    led_by(report)
+                )
+            }
+            Lead::Mitigations => format!("All mitigations cost {loss}{}.", led_by(report)),
             Lead::WhatIf(_) if host.arch == Arch::Aarch64 => {
                 format!("{state}. What-if on: {loss}.")
             }
-            Lead::WhatIf(tlb) => {
-                let (this, other, other_tlb) = match tlb {
-                    Tlb::Kept => ("with PCID", "without", Tlb::Flushed),
-                    Tlb::Flushed => ("without PCID", "with", Tlb::Kept),
-                };
-                let other_loss = report.total.loss_pct(Lead::WhatIf(other_tlb));
-                let other =
-                    other_loss.map_or(String::new(), |pct| format!(", {}% {other}", percent(pct)));
-                format!("{state}. What-if on: {loss} {this}{other}.")
-            }
+            Lead::WhatIf(tlb) => format!("{state}. What-if on: {loss} {}.", by_pcid(report, tlb)),
         };
+        if report.lead.is_what_if() && report.total.mitigations.iter().any(|it| it.cost.is_err()) {
+            cost += " Others are active, not priced.";
+        }
         if let Some(times) = report.published_misfit {
             cost += &format!(
                 " Likely far too low: this host is {times:.0}x slower than the published ones."
             );
         }
-        let help = advice
-            .first()
-            .filter(|_| host.kpti == KptiState::On)
-            .map(|best| format!("{}.", best.headline));
-        let severity = if report.lead == Lead::Today {
-            Severity::of(estimate.cpu_pct)
-        } else {
-            Severity::Slight
+        let severity = match report.lead {
+            Lead::WhatIf(_) => Severity::Slight,
+            _ => Severity::of(estimate.cpu_pct),
         };
         Self {
             cost,
-            payer: payer(report, estimate),
-            help,
+            payer: payer(report),
+            help: best_advice(report, advice).map(|best| format!("{}.", best.headline)),
             severity,
         }
     }
@@ -102,28 +98,61 @@ pub fn loss_with_range(estimate: &Estimate) -> Option<String> {
     })
 }
 
-/// Names the command that pays most; many short processes of one name count as one payer.
-fn payer(report: &Report, total: &Estimate) -> Option<String> {
-    let all_pct = total.cpu_pct * report.cpu_count() as f64;
-    let (name, cpu_pct) = top_command(report)?;
-    let verb = if report.lead == Lead::Today {
-        "pays"
-    } else {
-        "would pay"
+/// `; all mitigations 11%`, where KPTI is not the only one.
+fn and_all(report: &Report) -> String {
+    let total = &report.total;
+    let Ok(Estimate {
+        loss_pct: Some(loss),
+        quality,
+        ..
+    }) = total.all_mitigations
+    else {
+        return String::new();
     };
-    (cpu_pct > 0.0).then(|| {
-        format!(
-            "{} {verb} {:.0}%.",
-            printable(&name),
-            (100.0 * cpu_pct / all_pct).min(100.0)
-        )
+    match quality {
+        _ if total.mitigations.len() < 2 => String::new(),
+        Quality::Partial => format!("; all mitigations {}% (partial)", percent(loss.mid)),
+        _ => format!("; all mitigations {}%", percent(loss.mid)),
+    }
+}
+
+fn led_by(report: &Report) -> String {
+    let dearest = report
+        .total
+        .mitigations
+        .first()
+        .filter(|it| it.cost.is_ok());
+    dearest.map_or(String::new(), |it| {
+        format!(", led by {}", it.mitigation.name())
     })
 }
 
-fn top_command(report: &Report) -> Option<(String, f64)> {
-    let dearest = report.groups(GroupBy::Command).into_iter().next()?;
-    Some((
-        dearest.name().into_owned(),
-        dearest.cost_cpu_pct(report.lead)?,
-    ))
+fn by_pcid(report: &Report, tlb: Tlb) -> String {
+    let (this, other, other_tlb) = match tlb {
+        Tlb::Kept => ("with PCID", "without", Tlb::Flushed),
+        Tlb::Flushed => ("without PCID", "with", Tlb::Kept),
+    };
+    match report.total.loss_pct(Lead::WhatIf(other_tlb)) {
+        Some(pct) => format!("{this}, {}% {other}", percent(pct)),
+        None => this.into(),
+    }
+}
+
+fn payer(report: &Report) -> Option<String> {
+    let (name, pct) = report.top_payer(|row| row.cost_cpu_pct(report.lead))?;
+    let verb = if report.lead.is_what_if() {
+        "would pay"
+    } else {
+        "pays"
+    };
+    Some(format!("{} {verb} {pct:.0}%.", printable(name)))
+}
+
+/// A what-if needs no cure. A glaring tax does, and it comes before the advice that clears KPTI.
+fn best_advice<'a>(report: &Report, advice: &'a [Advice]) -> Option<&'a Advice> {
+    match report.lead {
+        Lead::Today => advice.first(),
+        Lead::Mitigations => advice.iter().find(|it| !it.clears_kpti()),
+        Lead::WhatIf(_) => advice[..advice.iter().position(Advice::clears_kpti)?].first(),
+    }
 }

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 
 use super::values::{GAPS, QUALITIES, code, decode, put, take};
+use crate::model::burdens::HostBurdens;
 use crate::model::reason::Reason;
 use crate::model::sample::Sample;
 
@@ -75,6 +76,30 @@ pub fn read_labels(body: &mut &[u8], sample: &mut Sample) -> Result<()> {
         let (place, label): (usize, &str) = take(body)?;
         let process = sample.processes.get_mut(place);
         process.context("a label has no process")?.who.label = Some(label.into());
+    }
+    Ok(())
+}
+
+/// The host's come first. Few processes have any, so each comes after its place in the sample.
+pub fn write_burdens(sample: &Sample, body: &mut Vec<u8>) -> Result<()> {
+    let has_any = sample.processes.iter().any(|it| it.burdens.is_some());
+    if has_any || sample.burdens != HostBurdens::default() {
+        put(body, &sample.burdens)?;
+    }
+    for (place, process) in sample.processes.iter().enumerate() {
+        if let Some(burdens) = &process.burdens {
+            put(body, (place, burdens))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn read_burdens(body: &mut &[u8], sample: &mut Sample) -> Result<()> {
+    sample.burdens = take(body)?;
+    while !body.is_empty() {
+        let (place, burdens): (usize, _) = take(body)?;
+        let process = sample.processes.get_mut(place);
+        process.context("a process is out of range")?.burdens = Some(burdens);
     }
     Ok(())
 }

@@ -247,6 +247,7 @@ pub fn read(bytes: &[u8]) -> Result<Sample> {
             null_syscall_ns,
         },
         gaps: gaps.into_iter().collect(),
+        burdens: Default::default(),
         sampling: None,
         scope: Scope {
             cpus: Some(cpu_list).filter(|_| has_cpu_list),

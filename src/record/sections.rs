@@ -51,6 +51,11 @@ const SECTIONS: &[Section] = &[
         read: observed::read_footprints,
     },
     Section {
+        tag: "burdens",
+        write: additions::write_burdens,
+        read: additions::read_burdens,
+    },
+    Section {
         tag: "stacks",
         write: stacks::write,
         read: stacks::read,

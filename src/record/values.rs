@@ -22,7 +22,7 @@ pub const ABIS: [Abi; 6] = [
     Abi::ProcIo,
     Abi::Unknown,
 ];
-pub const GAPS: [Gap; 9] = [
+pub const GAPS: [Gap; 10] = [
     Gap::Busy,
     Gap::Syscalls,
     Gap::SoftwareEvents,
@@ -32,6 +32,7 @@ pub const GAPS: [Gap; 9] = [
     Gap::WalkCycles,
     Gap::Llc,
     Gap::Processes,
+    Gap::VmExits,
 ];
 
 // These bound the memory that a small frame can ask for.

@@ -1,12 +1,14 @@
 //! Thin safe wrappers over what no crate offers. All of the project's `unsafe` is here.
 #![allow(unsafe_code)]
 
+pub mod barriers;
 pub mod bpf;
 pub mod capture;
 pub mod entries;
 pub mod files;
 pub mod last_resort;
 pub mod memory;
+pub mod mounts;
 pub mod process;
 pub mod ring;
 pub mod signals;

@@ -30,10 +30,11 @@ pub enum View {
     Curve,
     Host,
     Stacks,
+    Costs,
 }
 
 impl View {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Overview,
         Self::Cpus,
         Self::Processes,
@@ -41,6 +42,7 @@ impl View {
         Self::Curve,
         Self::Host,
         Self::Stacks,
+        Self::Costs,
     ];
 
     pub fn title(self) -> &'static str {
@@ -52,6 +54,7 @@ impl View {
             Self::Curve => "Curve",
             Self::Host => "Host",
             Self::Stacks => "Stacks",
+            Self::Costs => "Costs",
         }
     }
 }
@@ -111,6 +114,8 @@ pub struct App {
     pub timeline: Timeline,
     pub shown: Option<Shown>,
     pub paused: bool,
+    /// KPTI and the sum of all mitigations have changed places as what leads.
+    pub has_other_lead: bool,
     pub interval: Duration,
     pub replay_speed: f64,
     pub view: View,
@@ -141,6 +146,7 @@ impl App {
             timeline,
             shown: None,
             paused: false,
+            has_other_lead: false,
             interval,
             replay_speed: 1.0,
             view: View::Overview,
@@ -159,6 +165,14 @@ impl App {
 
     pub fn report(&self) -> Option<Rc<Report>> {
         self.shown.as_ref().map(|shown| shown.report.clone())
+    }
+
+    fn report_of(&self, sample: &Sample) -> Report {
+        let report = Report::new(&self.host, &self.model, sample);
+        match self.has_other_lead {
+            true => report.with_other_lead(),
+            false => report,
+        }
     }
 
     fn stack_number(&self) -> usize {
@@ -222,7 +236,7 @@ impl App {
             Err(error) => return self.fail(&error),
         };
         self.model.demo = self.demo.as_ref().and_then(Demo::for_model);
-        let report = Report::new(&self.host, &self.model, sample);
+        let report = self.report_of(sample);
         self.note_demo_walks(&report);
         self.timeline
             .points
@@ -263,7 +277,7 @@ impl App {
             }
             match self.timeline.sample(number) {
                 Ok(sample) => {
-                    let report = Report::new(&self.host, &self.model, &sample);
+                    let report = self.report_of(&sample);
                     self.timeline
                         .points
                         .insert(number, Point::of(&report, self.focus()));
@@ -320,6 +334,15 @@ impl App {
         self.model = CostModel::new(&self.host, choice.profile.as_ref());
         self.profile = choice;
         self.stacks.reprice(&self.host, &self.model);
+        self.redo_history();
+    }
+
+    pub fn swap_lead(&mut self) {
+        self.has_other_lead ^= true;
+        self.redo_history();
+    }
+
+    fn redo_history(&mut self) {
         self.timeline.points.clear();
         if let Some(number) = self.shown.as_ref().map(|shown| shown.number) {
             self.go_to(number);

@@ -22,7 +22,7 @@ const LIVE_ONLY: &str = "That needs a live host; this is a recording.";
 /// For the help screen.
 pub const KEYS: &[(&str, &str)] = &[
     (
-        "1-7, Tab",
+        "1-8, Tab",
         "choose a view; 7 captures the selected process's stacks",
     ),
     (
@@ -36,6 +36,10 @@ pub const KEYS: &[(&str, &str)] = &[
     ("/", "filter by name, pid or cgroup"),
     ("s < >, r", "sort by the next or the last column; reverse"),
     ("g", "group processes by cgroup, by command, or not at all"),
+    (
+        "i",
+        "rank and chart by all mitigations, or by KPTI (if off, its what-if)",
+    ),
     ("Space", "pause or play"),
     (
         "Left Right",
@@ -109,7 +113,7 @@ impl App {
                 self.mode = Mode::Help;
                 if !self.navigate(code) {
                     (self.mode, self.text_scroll) = (Mode::Normal, 0);
-                    return matches!(code, KeyCode::Char('1'..='7'))
+                    return matches!(code, KeyCode::Char('1'..='8'))
                         .then(|| self.command(code, false))
                         .flatten();
                 }
@@ -156,7 +160,7 @@ impl App {
     }
 
     fn move_by(&mut self, lines: isize) {
-        if self.mode == Mode::Help || self.view == View::Host {
+        if self.mode == Mode::Help || matches!(self.view, View::Host | View::Costs) {
             self.text_scroll = self.text_scroll.saturating_add_signed(lines);
         } else if self.view == View::Stacks {
             self.stacks.move_by(lines);
@@ -170,7 +174,10 @@ impl App {
 
     fn command(&mut self, code: KeyCode, shifted: bool) -> Option<Effect> {
         let stride = if shifted { 60 } else { 1 };
-        let has_table = !matches!(self.view, View::Curve | View::Host | View::Stacks);
+        let has_table = !matches!(
+            self.view,
+            View::Curve | View::Host | View::Stacks | View::Costs
+        );
         if self.view == View::Stacks
             && let Some(effect) = self.stack_command(code)
         {
@@ -181,7 +188,7 @@ impl App {
             KeyCode::Char('c') if self.focus().is_some() && has_table => {
                 self.recapture_opened_process()
             }
-            KeyCode::Char(digit @ '1'..='7') => self.open_view(digit as usize - '1' as usize),
+            KeyCode::Char(digit @ '1'..='8') => self.open_view(digit as usize - '1' as usize),
             KeyCode::Tab => self.open_view(self.view as usize + 1),
             KeyCode::BackTab => self.open_view(self.view as usize + View::ALL.len() - 1),
             KeyCode::Char('?') | KeyCode::F(1) => (self.mode, self.text_scroll) = (Mode::Help, 0),
@@ -193,6 +200,7 @@ impl App {
             KeyCode::Char('<') if has_table => self.sort_by_neighbour(-1),
             KeyCode::Char('r') if has_table => self.listing_mut().reversed ^= true,
             KeyCode::Char('g') => self.next_grouping(),
+            KeyCode::Char('i') => self.swap_lead(),
             KeyCode::Char(' ') => self.toggle_pause(),
             KeyCode::Left | KeyCode::Char(',') => self.step(|now| Some(now.saturating_sub(stride))),
             KeyCode::Right | KeyCode::Char('.') => self.step(|now| Some(now + stride)),

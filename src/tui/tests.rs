@@ -113,6 +113,7 @@ fn each_view_at_80x24() {
         ("callers", "4\n"),
         ("curve", "5"),
         ("host", "6"),
+        ("costs", "8"),
         ("help", "?"),
         ("confirm", "b"),
     ]) {
@@ -203,8 +204,11 @@ fn passing_through_the_stacks_view_captures_nothing() {
 }
 
 #[test]
-fn with_kpti_off_the_what_if_leads() {
-    insta::assert_snapshot!(screen(&mut busy_app(KptiState::Off, true), 80, 24));
+fn with_kpti_off_what_is_paid_leads_and_the_what_if_is_a_key_away() {
+    let mut app = busy_app(KptiState::Off, true);
+    insta::assert_snapshot!("kpti_off", screen(&mut app, 80, 24));
+    press(&mut app, "i");
+    insta::assert_snapshot!("with_kpti_off_the_what_if_leads", screen(&mut app, 80, 24));
 }
 
 #[test]

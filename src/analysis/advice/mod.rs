@@ -4,11 +4,15 @@ mod cures;
 mod family;
 mod host_rules;
 mod memory_rules;
+mod mitigation_rules;
 mod service;
 mod site_rules;
 mod syscall_rules;
+mod tax_rules;
 #[cfg(test)]
 mod tests;
+
+pub use tax_rules::tax_evidence;
 
 use crate::analysis::hotspots::Hotspots;
 use crate::analysis::report::{Lead, Report, Row};
@@ -32,7 +36,7 @@ pub struct Advice {
     pub headline: String,
     pub evidence: String,
     pub command: Option<String>,
-    /// The share of all the selected CPUs' time that it would win back. With KPTI off, a what-if.
+    /// The share of all the selected CPUs' time that it would win back, by the report's lead.
     pub gain_cpu_pct: Option<f64>,
 }
 
@@ -41,6 +45,12 @@ pub struct Advice {
 pub struct TrendPoint {
     pub syscalls_per_s: f64,
     pub llc_hit_pct: f64,
+}
+
+impl Advice {
+    pub fn clears_kpti(&self) -> bool {
+        self.id == "not_the_cause"
+    }
 }
 
 impl TrendPoint {
@@ -56,12 +66,20 @@ impl TrendPoint {
 /// Without a report, as for a captured host, only the host's settings are judged.
 pub fn advise(host: &Host, report: Option<&Report>, trend: &[TrendPoint]) -> Vec<Advice> {
     let mut advice = host_rules::advise(host, report);
+    advice.extend(mitigation_rules::advise(host, report));
+    let mut glaring = Vec::new();
     if let Some(report) = report.filter(|report| !report.is_idle()) {
         advice.extend(syscall_rules::advise(host, report));
-        advice.extend(memory_rules::advise(host, report, trend));
+        // These cure KPTI's refill, which is no part of what other mitigations cost.
+        if report.lead == report.kpti_lead {
+            advice.extend(memory_rules::advise(host, report, trend));
+        }
+        let lesser;
+        (glaring, lesser) = tax_rules::advise(report);
+        advice.extend(lesser);
     }
     rank(&mut advice);
-    advice.splice(0..0, not_the_cause(host, report));
+    advice.splice(0..0, glaring.into_iter().chain(not_the_cause(host, report)));
     advice.extend(report.and_then(|report| security_trade(host, report)));
     advice
 }
@@ -92,8 +110,8 @@ fn not_the_cause(host: &Host, report: Option<&Report>) -> Option<Advice> {
     let evidence = match host.kpti {
         _ if host.other_arch.is_some() => return None,
         KptiState::Off if host.hypervisor.as_deref() == Some("Xen PV") => return None,
-        KptiState::Off => "KPTI is off, so it costs nothing. Other mitigations, the hypervisor or \
-                           the work itself may have changed."
+        KptiState::Off => "KPTI is off, so it costs nothing. kptitop check prices the other \
+                           mitigations, and kptitop diff tells what changed."
             .into(),
         KptiState::Unknown => return None,
         KptiState::On => small_loss(report?)?,

@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use crate::analysis::report::{Report, Row};
+use super::tax_rules::is_in_a_trace;
+use crate::analysis::report::{Lead, Report, Row};
 use crate::model::value::{Value, number};
 
 /// A command with more pids than this is hard to read.
@@ -14,6 +15,7 @@ pub struct Service<'a> {
     pub rows: Vec<&'a Row>,
     /// As a share of one CPU.
     pub cost_cpu_pct: f64,
+    lead: Lead,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -22,11 +24,14 @@ pub struct Calls {
     pub cost_cpu_pct: f64,
 }
 
-/// Dearest first. A kernel thread never enters from user mode, so it is in none.
+/// Dearest first. A kernel thread never enters from user mode, so it is in none, and a traced
+/// process has advice of its own.
 pub fn services(report: &Report) -> Vec<Service<'_>> {
     let mut by_name: BTreeMap<Cow<str>, Vec<&Row>> = BTreeMap::new();
     for row in &report.processes {
-        if let Some(process) = row.process().filter(|process| !process.who.kernel_thread) {
+        if let Some(process) = row.process().filter(|process| !process.who.kernel_thread)
+            && !is_in_a_trace(report, process.who.pid)
+        {
             by_name.entry(process.who.title()).or_default().push(row);
         }
     }
@@ -36,6 +41,7 @@ pub fn services(report: &Report) -> Vec<Service<'_>> {
         services.push(Service {
             name,
             cost_cpu_pct: costs.sum(),
+            lead: report.lead,
             rows,
         });
     }
@@ -54,7 +60,7 @@ impl<'a> Service<'a> {
         for rate in self.rows.iter().flat_map(|row| &row.syscalls) {
             let calls = by_name.entry(&rate.name).or_default();
             calls.per_s += rate.per_s;
-            calls.cost_cpu_pct += rate.cost_cpu_pct;
+            calls.cost_cpu_pct += rate.cost_cpu_pct(self.lead);
         }
         let mut syscalls = Vec::from_iter(by_name);
         syscalls.sort_by(|a, b| b.1.per_s.total_cmp(&a.1.per_s));

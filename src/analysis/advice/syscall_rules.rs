@@ -197,7 +197,7 @@ pub const FAULT_STORM: Storm = Storm {
     events: "page faults",
     by: "faults",
     rate: |row| &row.faults_per_s,
-    cost_cpu_pct: |report| report.causes.faults_cpu_pct,
+    cost_cpu_pct: |report| report.leading_causes().faults_cpu_pct,
     cure: "Reuse memory and processes in place of making new ones, or use huge pages.",
 };
 
@@ -206,7 +206,7 @@ pub const SWITCH_STORM: Storm = Storm {
     events: "context switches",
     by: "switches",
     rate: |row| &row.cswch_per_s,
-    cost_cpu_pct: |report| report.causes.switches_cpu_pct,
+    cost_cpu_pct: |report| report.leading_causes().switches_cpu_pct,
     cure: "Use fewer threads, or hand work over in larger batches.",
 };
 

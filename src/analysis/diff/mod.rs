@@ -82,7 +82,8 @@ fn host_changes(before: &Summary, after: &Summary) -> Vec<HostChange> {
         Some(before.kpti.name()),
         Some(after.kpti.name()),
     ));
-    changes.extend(before.cost_changes(after));
+    changes.extend(before.platform_changes(after));
+    changes.extend(before.status_changes(after));
     changes.extend(HostChange::between(
         "CPUs online",
         Some(&cpu_counts[0]),

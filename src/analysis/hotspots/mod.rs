@@ -133,7 +133,7 @@ fn cost_of_each(row: &Row, lead: Lead, by: By, site: &Site) -> Option<f64> {
         By::Syscalls => {
             let name = site.syscall?.name();
             let rate = row.syscalls.iter().find(|rate| rate.name == name)?;
-            (rate.cost_cpu_pct, rate.per_s)
+            (rate.cost_cpu_pct(lead), rate.per_s)
         }
     };
     Some(cost_cpu_pct / per_s).filter(|each| each.is_finite())

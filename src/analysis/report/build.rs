@@ -1,17 +1,18 @@
 //! A sample to a report.
 
+use super::mitigations::Assessor;
 use super::pricing::{Bill, Pricer, Shares};
-use super::{Probe, Process, Report, Row, Subject, sums};
+use super::{Causes, Lead, Probe, Process, Report, Row, Subject, sums, taxes};
 use crate::analysis::counters::CounterReader;
-use crate::cost::{CostModel, Workload, misfit};
+use crate::cost::{CostModel, Usage, Workload, misfit};
 use crate::model::entry::Entry;
-use crate::model::host::Host;
+use crate::model::host::{Host, KptiState};
 use crate::model::reason::Reason;
 use crate::model::sample::{CpuSample, Gap, ProcessSample, Sample, Source, ThreadSample};
 use crate::model::value::{Measured, Quality, Value, add, measured, number};
 
 /// Below these shares of one CPU, there is too little busy time to divide by.
-const IDLE_CPU_SHARE: f64 = 0.03;
+pub(super) const IDLE_CPU_SHARE: f64 = 0.03;
 pub(super) const IDLE_PROCESS_SHARE: f64 = 0.01;
 /// Housekeeping grows with the CPUs, so a big host is idle up to this share of them all.
 const IDLE_HOST_SHARE: f64 = 0.005;
@@ -38,8 +39,10 @@ impl Report {
             .collect();
         let mut total = builder.total_row(&selected, &processes);
         let shares = builder.total_shares(&total, &selected);
+        let mut assessor = Assessor::new(model, sample);
         if let Ok(shares) = shares {
-            pricer.count(&builder.unattributed(&total, &selected, &pricer, shares.busy_ns));
+            let rest = builder.unattributed(&total, &selected, &pricer, shares.busy_ns);
+            assessor.count_rest(Usage::of(&rest), pricer.count(&rest));
         }
         let busy_ns = shares.as_ref().map_or(0.0, |shares| shares.busy_ns);
         let bill = pricer.with_walks(
@@ -48,7 +51,8 @@ impl Report {
             busy_ns,
             walk_pct(&total),
         );
-        pricer.fill(&mut total, shares.map(|shares| (bill, shares)));
+        let priced_total = shares.map(|shares| (bill, shares));
+        pricer.fill(&mut total, priced_total.clone());
 
         total.workload = pricer.whole_workload(busy_ns).map(Box::new);
 
@@ -57,17 +61,35 @@ impl Report {
             0.0 => 1.0,
             unweighed_ns => bill.today_ns.mid / unweighed_ns,
         };
-        for (row, priced) in &mut processes {
+        for ((row, priced), process) in processes.iter_mut().zip(&sample.processes) {
             if let Ok((bill, _)) = priced {
                 *bill = pricer.with_today(*bill, bill.today_ns.mid * walk_factor);
             }
             for rate in &mut row.syscalls {
-                rate.cost_cpu_pct *= walk_factor;
+                rate.kpti_cpu_pct *= walk_factor;
             }
             pricer.fill(row, priced.clone());
+            let own_bill = priced.as_ref().map_or(Bill::default(), |(bill, _)| *bill);
+            let levy = assessor.count_process(process, row, own_bill);
+            assessor.fill(row, &levy, priced);
+            assessor.charge_syscalls(row, &levy);
         }
+        assessor.fill(&mut total, &assessor.total, &priced_total);
+
         let timed_null_ns = sample.probe.null_syscall_ns.map(f64::from);
-        let lead = pricer.lead;
+        let kpti_lead = pricer.lead;
+        let lead = match model.kpti {
+            KptiState::Off if model.tariff.prices_something() => Lead::Mitigations,
+            _ => kpti_lead,
+        };
+        let kpti_pct = total.cost_cpu_pct(kpti_lead).unwrap_or(0.0);
+        let causes = pricer.breakdown.causes(kpti_pct);
+        let paid_causes = if kpti_lead == Lead::Today {
+            causes
+        } else {
+            Causes::default()
+        };
+        let cpu_count = selected.len().max(1);
         Self {
             end_unix_ms: sample.end_unix_ms,
             interval_s: elapsed_ns / 1e9,
@@ -76,10 +98,17 @@ impl Report {
             published_misfit: timed_null_ns
                 .filter(|_| model.null_syscall_ns.is_none())
                 .and_then(misfit),
-            causes: pricer
-                .breakdown
-                .causes(total.cost_cpu_pct(lead).unwrap_or(0.0)),
-            cpus: builder.cpu_rows(&pricer, bill),
+            kpti_lead,
+            causes,
+            all_causes: assessor.causes(
+                paid_causes,
+                &pricer.entries,
+                elapsed_ns * cpu_count as f64,
+            ),
+            taxes: taxes::find(sample, cpu_count),
+            burdens: sample.burdens.clone(),
+            runs_guests: sample.cpus.iter().any(|cpu| cpu.guest_ns > Some(0)),
+            cpus: builder.cpu_rows(&pricer, &assessor, bill),
             processes: super::group::dearest_first(
                 processes.into_iter().map(|(row, _)| row).collect(),
                 lead,
@@ -99,12 +128,12 @@ impl Report {
     }
 }
 
-type Priced = Result<(Bill, Shares), Reason>;
+pub(super) type Priced = Result<(Bill, Shares), Reason>;
 
-struct Builder<'a> {
-    sample: &'a Sample,
-    elapsed_ns: f64,
-    counters: CounterReader<'a>,
+pub(super) struct Builder<'a> {
+    pub sample: &'a Sample,
+    pub elapsed_ns: f64,
+    pub counters: CounterReader<'a>,
 }
 
 impl Builder<'_> {
@@ -117,6 +146,13 @@ impl Builder<'_> {
     fn pct(&self, ns: Option<u64>, quality: Quality, why: impl FnOnce() -> Reason) -> Value {
         ns.ok_or_else(why)
             .and_then(|ns| measured(100.0 * ns as f64 / self.elapsed_ns, quality))
+    }
+
+    fn exits_per_s(&self, exits: u64) -> Value {
+        let counted = Some(exits).filter(|_| self.sample.burdens.counts_vm_exits);
+        self.per_s(counted, Quality::Exact, || {
+            self.sample.why_missing(Gap::VmExits)
+        })
     }
 
     fn in_interval(&self, per_s: &Value) -> f64 {
@@ -143,7 +179,9 @@ impl Builder<'_> {
             faults_per_s: self.per_s(process.faults, process.accounts, || {
                 Reason::NotSeenThroughout
             }),
+            vm_exits_per_s: self.exits_per_s(process.vm_exits().map_or(0, |it| it.all)),
             ..Row::empty(Subject::Process(Process {
+                burdens: process.burdens.clone(),
                 who: process.who.clone(),
                 exited: process.exited,
                 counted_syscalls_per_s: process
@@ -176,7 +214,7 @@ impl Builder<'_> {
         (row, shares.map(|shares| (bill, shares)))
     }
 
-    fn cpu_rates(&self, cpu: &CpuSample) -> Row {
+    pub(super) fn cpu_rates(&self, cpu: &CpuSample) -> Row {
         let why = |gap| move || self.sample.why_missing(gap);
         Row {
             busy_pct: self.pct(cpu.busy_ns, Quality::Exact, why(Gap::Busy)),
@@ -192,6 +230,7 @@ impl Builder<'_> {
                 why(Gap::SoftwareEvents),
             ),
             irqs_per_s: self.per_s(cpu.interrupts, Quality::Exact, why(Gap::Interrupts)),
+            vm_exits_per_s: self.exits_per_s(0).and(Err(Reason::CountedPerMachine)),
             ..Row::empty(Subject::Cpu {
                 cpu: cpu.cpu,
                 selected: self.sample.scope.has_cpu(cpu.cpu),
@@ -231,6 +270,7 @@ impl Builder<'_> {
             faults_per_s: sum(|row| &row.faults_per_s, sample.host_faults),
             irqs_per_s: of_cpus(|row| &row.irqs_per_s),
             counters: Some(Box::new(self.counters.figures(selected))),
+            vm_exits_per_s: self.exits_per_s(sample.vm_exits().map_or(0, |it| it.all)),
             ..Row::empty(Subject::Total)
         }
     }
@@ -287,84 +327,8 @@ impl Builder<'_> {
     }
 
     /// An interrupt switches page tables only if it arrives in user mode.
-    fn user_interrupts(&self, cpu: &CpuSample) -> f64 {
+    pub(super) fn user_interrupts(&self, cpu: &CpuSample) -> f64 {
         cpu.interrupts.unwrap_or(0) as f64 * (cpu.user_ns as f64 / self.elapsed_ns).min(1.0)
-    }
-
-    /// Each CPU is priced on its own rates, and then scaled so that the CPUs add up to the total.
-    fn cpu_rows(&self, pricer: &Pricer, total: Bill) -> Vec<Row> {
-        let all_calls = pricer.entries.syscalls();
-        let mut sum = Bill::default();
-        let mut priced_row = |cpu: &CpuSample| {
-            let mut row = self.cpu_rates(cpu);
-            row.counters = Some(Box::new(self.counters.figures(&[cpu])));
-            let mut workload = Workload {
-                busy_ns: cpu.busy_ns.unwrap_or(0) as f64,
-                ..Workload::default()
-            };
-            let calls = cpu.syscalls.unwrap_or(0) as f64;
-            for (entry, count) in pricer
-                .entries
-                .iter()
-                .filter(|(entry, _)| entry.is_syscall())
-            {
-                let share = if all_calls > 0.0 {
-                    count / all_calls
-                } else {
-                    f64::from(entry == Entry::Null)
-                };
-                workload.entries[entry] = calls * share;
-            }
-            workload.entries[Entry::Switch] = cpu.switches.unwrap_or(0) as f64;
-            workload.entries[Entry::Fault] = cpu.faults.unwrap_or(0) as f64;
-            workload.entries[Entry::Interrupt] = self.user_interrupts(cpu);
-            let busy_ns = workload.busy_ns;
-            let bill = pricer.with_walks(
-                pricer.quote(&workload),
-                workload.entries.sum(),
-                busy_ns,
-                walk_pct(&row),
-            );
-            if self.sample.scope.has_cpu(cpu.cpu) {
-                sum += bill;
-            }
-            let idle = busy_ns < IDLE_CPU_SHARE * self.elapsed_ns;
-            let quality = row.busy_pct.clone().and_then(|_| entry_quality(&row));
-            (
-                row,
-                quality.map(|quality| {
-                    (
-                        bill,
-                        Shares {
-                            capacity_ns: self.elapsed_ns,
-                            busy_ns,
-                            idle,
-                            quality,
-                        },
-                    )
-                }),
-            )
-        };
-        let rows: Vec<(Row, Priced)> = self.sample.cpus.iter().map(&mut priced_row).collect();
-        let finish = |(mut row, priced): (Row, Priced)| {
-            let scaled = matches!(row.subject, Subject::Cpu { selected: true, .. })
-                && row.syscalls_per_s.is_ok();
-            pricer.fill(
-                &mut row,
-                priced.map(|(bill, shares)| {
-                    (
-                        if scaled {
-                            bill.apportioned(sum, total)
-                        } else {
-                            bill
-                        },
-                        shares,
-                    )
-                }),
-            );
-            row
-        };
-        rows.into_iter().map(finish).collect()
     }
 
     fn thread_row(&self, thread: &ThreadSample) -> Row {
@@ -402,7 +366,7 @@ impl Builder<'_> {
 }
 
 /// The quality of an estimate made from a row's rates; none can be made if all are missing.
-fn entry_quality(row: &Row) -> Result<Quality, Reason> {
+pub(super) fn entry_quality(row: &Row) -> Result<Quality, Reason> {
     let quality = add(
         &add(&row.syscalls_per_s, &row.cswch_per_s),
         &row.faults_per_s,
@@ -422,7 +386,7 @@ fn entry_quality(row: &Row) -> Result<Quality, Reason> {
     )
 }
 
-fn walk_pct(row: &Row) -> Option<f64> {
+pub(super) fn walk_pct(row: &Row) -> Option<f64> {
     let counters = row.counters.as_ref()?;
     Some(number(&counters.dtlb_walk_pct)? + number(&counters.itlb_walk_pct)?)
 }

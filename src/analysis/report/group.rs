@@ -109,17 +109,12 @@ impl Report {
                 .map_or(Quality::Partial, |rate| rate.quality);
             for rate in &row.syscalls {
                 let tally = tallies.entry(&rate.name).or_insert_with(|| Tally {
-                    sum: SyscallRate {
-                        name: rate.name.clone(),
-                        per_s: 0.0,
-                        cost_cpu_pct: 0.0,
-                    },
+                    sum: SyscallRate::none(rate.name.clone()),
                     quality,
                     callers: 0,
                     top: (0.0, row),
                 });
-                tally.sum.per_s += rate.per_s;
-                tally.sum.cost_cpu_pct += rate.cost_cpu_pct;
+                tally.sum.add(rate);
                 tally.callers += 1;
                 if rate.per_s > tally.top.0 {
                     (tally.top, tally.quality) = ((rate.per_s, row), quality);
@@ -164,17 +159,19 @@ impl Report {
             syscalls_per_s: measured(rate.per_s, quality),
             ..Row::empty(subject)
         };
-        let cost = self.total.cost(self.lead).clone();
-        let cost = cost.map(|total| Estimate {
-            cpu_pct: rate.cost_cpu_pct,
-            loss_pct: None,
-            quality,
-            ..total
-        });
-        match self.lead {
-            Lead::Today => row.kpti = cost,
-            Lead::WhatIf(Tlb::Kept) => row.if_pcid = cost,
-            Lead::WhatIf(Tlb::Flushed) => row.if_no_pcid = cost,
+        let part_of = |lead| {
+            self.total.cost(lead).clone().map(|total| Estimate {
+                cpu_pct: rate.cost_cpu_pct(lead),
+                loss_pct: None,
+                quality,
+                ..total
+            })
+        };
+        row.all_mitigations = part_of(Lead::Mitigations);
+        match self.kpti_lead {
+            Lead::WhatIf(Tlb::Kept) => row.if_pcid = part_of(self.kpti_lead),
+            Lead::WhatIf(Tlb::Flushed) => row.if_no_pcid = part_of(self.kpti_lead),
+            _ => row.kpti = part_of(Lead::Today),
         }
         row
     }
@@ -195,6 +192,8 @@ fn sum_rows(key: GroupKey, rows: &[&Row]) -> Row {
     sum.kpti = sum_costs(rows, |row| &row.kpti, busy_pct);
     sum.if_pcid = sum_costs(rows, |row| &row.if_pcid, busy_pct);
     sum.if_no_pcid = sum_costs(rows, |row| &row.if_no_pcid, busy_pct);
+    sum.all_mitigations = sum_costs(rows, |row| &row.all_mitigations, busy_pct);
+    sum.vm_exits_per_s = sums::of(rows, |row| &row.vm_exits_per_s);
     if sum
         .syscalls_per_s
         .as_ref()
@@ -207,17 +206,14 @@ fn sum_rows(key: GroupKey, rows: &[&Row]) -> Row {
             cost.quality = Quality::Sampled;
         }
     }
-    let mut by_name: std::collections::BTreeMap<&Cow<str>, (f64, f64)> = Default::default();
+    let mut by_name: std::collections::BTreeMap<&Cow<str>, SyscallRate> = Default::default();
     for rate in rows.iter().flat_map(|row| &row.syscalls) {
-        let (per_s, cost_cpu_pct) = by_name.entry(&rate.name).or_default();
-        (*per_s, *cost_cpu_pct) = (*per_s + rate.per_s, *cost_cpu_pct + rate.cost_cpu_pct);
+        let known = by_name.entry(&rate.name);
+        known
+            .or_insert_with(|| SyscallRate::none(rate.name.clone()))
+            .add(rate);
     }
-    let rate = |(name, (per_s, cost_cpu_pct)): (&Cow<'static, str>, _)| SyscallRate {
-        name: name.clone(),
-        per_s,
-        cost_cpu_pct,
-    };
-    sum.syscalls = by_name.into_iter().map(rate).collect();
+    sum.syscalls = by_name.into_values().collect();
     sum.syscalls.sort_by(|a, b| b.per_s.total_cmp(&a.per_s));
     sum
 }

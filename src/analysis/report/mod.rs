@@ -1,20 +1,28 @@
 //! One interval's rates and costs: what the screen, the batch formats and the exporter all show.
 
 mod build;
+mod cpus;
 mod group;
+mod mitigations;
+mod payers;
 mod pricing;
 mod sums;
+mod taxes;
 #[cfg(test)]
 mod tests;
 
 use std::borrow::Cow;
 
 pub use group::{GroupBy, GroupKey};
-pub use pricing::Breakdown;
+pub use mitigations::itemize;
+pub use pricing::{Breakdown, Shares};
+pub use taxes::{Tax, TaxEvidence, TaxKind, TaxPayer};
 
 use crate::analysis::counters::Counters;
 use crate::cost::{Estimate, Workload};
+use crate::model::burdens::{HostBurdens, ProcessBurdens};
 use crate::model::host::{KptiState, Tlb};
+use crate::model::mitigation::Mitigation;
 use crate::model::reason::Reason;
 use crate::model::sample::{Identity, Scope, Source, WorkingSet};
 use crate::model::seen::Footprint;
@@ -26,13 +34,20 @@ pub struct Report {
     pub interval_s: f64,
     pub scope: Scope,
     pub lead: Lead,
+    /// The estimate of KPTI that would lead if there were no other mitigations.
+    pub kpti_lead: Lead,
     pub total: Row,
     pub cpus: Vec<Row>,
     /// Dearest first.
     pub processes: Vec<Row>,
     pub threads: Vec<Row>,
-    /// The leading estimate of the total, by cause.
+    /// That estimate of the total by cause, and the same for all mitigations.
     pub causes: Causes,
+    pub all_causes: Causes,
+    /// Dearest first.
+    pub taxes: Vec<Tax>,
+    pub burdens: HostBurdens,
+    pub runs_guests: bool,
     /// How many times slower the host is than the published ones, if it is priced as one of them.
     pub published_misfit: Option<f64>,
     pub probe: Probe,
@@ -40,14 +55,22 @@ pub struct Report {
     pub processes_missing: Option<Reason>,
 }
 
-/// Which estimate ranks and colours the rows: today's cost, or else the what-if for this host's PCID.
+/// Which estimate ranks and colours the rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lead {
+    /// What KPTI costs today.
     Today,
+    /// What all the mitigations cost today.
+    Mitigations,
     WhatIf(Tlb),
 }
 
 impl Lead {
+    pub fn is_what_if(self) -> bool {
+        matches!(self, Self::WhatIf(_))
+    }
+
+    /// KPTI's cost today, or else the what-if for this host's PCID.
     pub fn for_host(kpti: KptiState, tlb: Tlb) -> Self {
         if kpti == KptiState::On {
             Self::Today
@@ -115,14 +138,54 @@ pub struct Process {
     pub footprint: Option<Footprint>,
     pub resident_bytes: Option<u64>,
     pub working_set: Option<WorkingSet>,
+    pub burdens: Option<Box<ProcessBurdens>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct SyscallRate {
     pub name: Cow<'static, str>,
     pub per_s: f64,
-    /// Its part of the leading estimate, as a share of one CPU.
-    pub cost_cpu_pct: f64,
+    /// Its parts of KPTI's leading estimate and of all mitigations', as shares of one CPU.
+    pub kpti_cpu_pct: f64,
+    pub all_cpu_pct: f64,
+}
+
+impl SyscallRate {
+    pub fn none(name: Cow<'static, str>) -> Self {
+        Self {
+            name,
+            per_s: 0.0,
+            kpti_cpu_pct: 0.0,
+            all_cpu_pct: 0.0,
+        }
+    }
+
+    pub fn add(&mut self, more: &Self) {
+        self.per_s += more.per_s;
+        self.kpti_cpu_pct += more.kpti_cpu_pct;
+        self.all_cpu_pct += more.all_cpu_pct;
+    }
+
+    pub fn cost_cpu_pct(&self, lead: Lead) -> f64 {
+        match lead {
+            Lead::Mitigations => self.all_cpu_pct,
+            Lead::Today | Lead::WhatIf(_) => self.kpti_cpu_pct,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct MitigationCost {
+    pub mitigation: Mitigation,
+    pub cost: Cost,
+}
+
+impl MitigationCost {
+    /// Dearest first, and those without a price last.
+    fn sort(items: &mut [Self]) {
+        let cpu_pct = |item: &Self| item.cost.as_ref().map_or(-1.0, |it| it.cpu_pct);
+        items.sort_by(|a, b| cpu_pct(b).total_cmp(&cpu_pct(a)));
+    }
 }
 
 pub type Cost = Result<Estimate, Reason>;
@@ -141,6 +204,10 @@ pub struct Row {
     pub kpti: Cost,
     pub if_pcid: Cost,
     pub if_no_pcid: Cost,
+    /// Those that it pays, KPTI among them, dearest first.
+    pub mitigations: Vec<MitigationCost>,
+    pub all_mitigations: Cost,
+    pub vm_exits_per_s: Value,
     /// The way into the kernel and out, plus all that KPTI costs today, on the same scale as `busy_pct`.
     pub entry_cpu_pct: Value,
     /// Most frequent first.
@@ -162,6 +229,9 @@ impl Row {
             kpti: Err(Reason::NotForThisRow),
             if_pcid: Err(Reason::NotForThisRow),
             if_no_pcid: Err(Reason::NotForThisRow),
+            mitigations: Vec::new(),
+            all_mitigations: Err(Reason::NotForThisRow),
+            vm_exits_per_s: Err(Reason::NotForThisRow),
             entry_cpu_pct: Err(Reason::NotForThisRow),
             syscalls: Vec::new(),
             workload: None,
@@ -171,9 +241,20 @@ impl Row {
     pub fn cost(&self, lead: Lead) -> &Cost {
         match lead {
             Lead::Today => &self.kpti,
+            Lead::Mitigations => &self.all_mitigations,
             Lead::WhatIf(Tlb::Kept) => &self.if_pcid,
             Lead::WhatIf(Tlb::Flushed) => &self.if_no_pcid,
         }
+    }
+
+    /// What it pays for one mitigation, if it does and that has a price.
+    pub fn mitigation(&self, mitigation: Mitigation) -> Option<&Estimate> {
+        let mut items = self.mitigations.iter();
+        items
+            .find(|it| it.mitigation == mitigation)?
+            .cost
+            .as_ref()
+            .ok()
     }
 
     pub fn cost_cpu_pct(&self, lead: Lead) -> Option<f64> {
@@ -213,6 +294,23 @@ impl Row {
 }
 
 impl Report {
+    /// The same report, ranked by the other of KPTI and all mitigations.
+    pub fn with_other_lead(mut self) -> Self {
+        self.lead = match self.lead {
+            Lead::Mitigations => self.kpti_lead,
+            _ => Lead::Mitigations,
+        };
+        self.processes = group::dearest_first(self.processes, self.lead);
+        self
+    }
+
+    pub fn leading_causes(&self) -> &Causes {
+        match self.lead {
+            Lead::Mitigations => &self.all_causes,
+            _ => &self.causes,
+        }
+    }
+
     pub fn selected_cpus(&self) -> impl Iterator<Item = &Row> {
         self.cpus
             .iter()
@@ -226,7 +324,7 @@ impl Report {
 
     pub fn is_idle(&self) -> bool {
         self.total
-            .cost(self.lead)
+            .cost(self.kpti_lead)
             .as_ref()
             .is_ok_and(|estimate| estimate.loss_pct.is_none())
     }

@@ -23,6 +23,8 @@ const SOCKET_CALL_SHARE: f64 = 0.005;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Bill {
     pub today_ns: Span,
+    /// The part of that which is the program's own refill.
+    pub today_refill_ns: f64,
     pub if_kept_ns: Span,
     pub if_flushed_ns: Span,
     /// What the way into the kernel and out takes apart from KPTI, where the host was timed.
@@ -32,6 +34,7 @@ pub struct Bill {
 impl AddAssign for Bill {
     fn add_assign(&mut self, more: Self) {
         self.today_ns += more.today_ns;
+        self.today_refill_ns += more.today_refill_ns;
         self.if_kept_ns += more.if_kept_ns;
         self.if_flushed_ns += more.if_flushed_ns;
         self.in_and_out_ns += more.in_and_out_ns;
@@ -196,7 +199,8 @@ impl<'a> Pricer<'a> {
             row.syscalls.push(SyscallRate {
                 name: kind.name.clone(),
                 per_s: per_ns * 1e9,
-                cost_cpu_pct: 100.0 * per_ns * each_ns,
+                kpti_cpu_pct: 100.0 * per_ns * each_ns,
+                all_cpu_pct: 0.0,
             });
         }
         row.syscalls.sort_by(|a, b| b.per_s.total_cmp(&a.per_s));
@@ -221,8 +225,8 @@ impl<'a> Pricer<'a> {
     }
 
     /// Counts a workload toward the total.
-    pub fn count(&mut self, workload: &Workload) {
-        self.count_as(workload, &workload.entries);
+    pub fn count(&mut self, workload: &Workload) -> Bill {
+        self.count_as(workload, &workload.entries).0
     }
 
     /// `entries` are those that were counted, which the demo's workload differs from.
@@ -270,6 +274,7 @@ impl<'a> Pricer<'a> {
         }
         Bill {
             today_ns: charges.today.ns,
+            today_refill_ns: charges.today.refill_ns,
             if_kept_ns: charges.if_kept.ns,
             if_flushed_ns: charges.if_flushed.ns,
             in_and_out_ns: workload.crossings() * each_ns.max(0.0),

@@ -43,6 +43,9 @@ pub struct Estimate {
     /// Whether the rates were seen with KPTI on or off
     #[arg(long, value_enum, default_value = "kpti-on")]
     pub rates_from: RatesFrom,
+    /// Price the host whose /proc and /sys were copied to this folder, as in a sosreport
+    #[arg(long, value_name = "DIR")]
+    pub root: Option<PathBuf>,
     #[command(flatten)]
     pub profile: ProfileArg,
     /// The output format
@@ -55,7 +58,7 @@ pub struct Bench {
     /// Take seconds, with fewer working sets and rounds
     #[arg(long)]
     pub quick: bool,
-    /// A profile from a pti=off boot of this host or its twin, to price KPTI by difference
+    /// A profile from a boot of this host or its twin with pti=off or fewer mitigations, to price them by difference
     #[arg(long, value_name = "FILE")]
     pub baseline: Option<PathBuf>,
     /// Save the profile here, and leave the default alone

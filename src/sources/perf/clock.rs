@@ -34,6 +34,7 @@ const USER_REGISTERS: u64 = if cfg!(target_arch = "aarch64") {
 };
 /// Enough to get through the timer interrupt's own frames.
 const MOST_KERNEL_FRAMES: u16 = 20;
+const MOST_CALLERS: u16 = 7;
 const CPU_MODE_MASK: u16 = 7;
 const KERNEL_MODE: u16 = 1;
 const TIMED_SAMPLES: u32 = 9;
@@ -42,6 +43,8 @@ const TIMED_SAMPLES: u32 = 9;
 pub enum Trigger {
     /// A timer of its own, with this period. Each sample costs an interrupt.
     Timer(Duration),
+    /// The same, with the first few frames of the kernel's stack.
+    TimerWithCallers(Duration),
     /// A BPF program, from inside the kernel's timer interrupts.
     Hook,
 }
@@ -69,6 +72,12 @@ fn open_ring(cpu: u32, trigger: Trigger) -> io::Result<Sampler> {
         Trigger::Timer(period) => builder
             .sample_period(period.as_nanos() as u64)
             .sample(SampleFlag::IP)
+            .exclude_idle(true),
+        Trigger::TimerWithCallers(period) => builder
+            .sample_period(period.as_nanos() as u64)
+            .sample(SampleFlag::IP | SampleFlag::CALLCHAIN)
+            .exclude_callchain_user(true)
+            .sample_max_stack(MOST_CALLERS + 1)
             .exclude_idle(true),
         Trigger::Hook => builder
             .sample_period(1)
@@ -140,13 +149,24 @@ impl ClockSampler {
                 let Ok(Record::Sample(sample)) = record.parse_record() else {
                     continue;
                 };
-                let kernel_address = match sample.callchain() {
-                    Some(frames) => interrupted_kernel_code(frames, &mut self.interrupt_frames),
-                    None => sample
-                        .ip()
-                        .filter(|_| record.misc() & CPU_MODE_MASK == KERNEL_MODE),
+                let kernel_address =
+                    match sample.callchain().filter(|_| self.trigger == Trigger::Hook) {
+                        Some(frames) => interrupted_kernel_code(frames, &mut self.interrupt_frames),
+                        None => sample
+                            .ip()
+                            .filter(|_| record.misc() & CPU_MODE_MASK == KERNEL_MODE),
+                    };
+                let Some(mut described) = describe(&sample, kernel_address) else {
+                    continue;
                 };
-                samples.extend(describe(&sample, kernel_address));
+                if let Trigger::TimerWithCallers(_) = self.trigger {
+                    // A marker and the sampled address come first.
+                    let frames = sample.callchain().unwrap_or_default().iter().skip(2);
+                    for (caller, frame) in described.callers.iter_mut().zip(frames) {
+                        *caller = *frame;
+                    }
+                }
+                samples.push(described);
             }
         }
         samples
@@ -175,6 +195,7 @@ fn describe(sample: &Sample, kernel_address: Option<u64>) -> Option<ClockSample>
         time_ns: sample.time()?,
         address: kernel_address.or(registers.last().copied())?,
         in_kernel: kernel_address.is_some(),
+        callers: Default::default(),
         calling: match registers {
             [cx, ip] => cx == ip,
             // On arm64, faults and interrupts can't be told from syscalls.

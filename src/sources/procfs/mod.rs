@@ -7,5 +7,6 @@ pub mod interrupts;
 pub mod pid_files;
 pub mod poller;
 pub mod search;
+pub mod task_state;
 pub mod tracers;
 pub mod working_set;

@@ -45,6 +45,13 @@ pub fn find() -> Vec<String> {
     let traces_us = std::fs::read_to_string("/proc/self/status")
         .is_ok_and(|status| !status.contains("TracerPid:\t0\n"));
     found.extend(traces_us.then(|| "a debugger or strace on kptitop itself".to_owned()));
+    found.extend(find_others());
+    found
+}
+
+/// Those that are no kptitop, which keeps to a budget.
+pub fn find_others() -> Vec<String> {
+    let mut found = Vec::new();
     for pid in pid_files::all_pids() {
         let Some(stat) =
             Stat::of_process(pid).filter(|stat| !stat.kernel_thread && !stat.has_ended)

@@ -73,6 +73,7 @@ pub fn history(
     let (name, colour) = match (series, report.lead) {
         (Series::Syscalls, _) => ("Syscalls/s", Color::Blue),
         (Series::Cost, Lead::Today) => ("KPTI CPU%", Color::Yellow),
+        (Series::Cost, Lead::Mitigations) => ("Mitigations CPU%", Color::Yellow),
         (Series::Cost, Lead::WhatIf(_)) => ("What-if KPTI CPU%", Color::Cyan),
     };
     let inside = panel(

@@ -8,6 +8,7 @@ use ratatui::widgets::{Clear, Paragraph, Widget, Wrap};
 use unicode_width::UnicodeWidthStr;
 
 use super::{Look, panel, severity_style, take_bottom, take_top};
+use crate::analysis::report::Lead;
 use crate::model::host::KptiState;
 use crate::output::table::labelled;
 use crate::output::text;
@@ -100,7 +101,7 @@ fn verdict(app: &App) -> Line<'static> {
         return state.bold().into();
     };
     let verdict = Verdict::new(&app.host, &shown.report, &shown.advice);
-    let style = if app.host.kpti == KptiState::On {
+    let style = if !shown.report.lead.is_what_if() {
         severity_style(verdict.severity)
     } else {
         Style::new()
@@ -121,7 +122,8 @@ fn verdict(app: &App) -> Line<'static> {
 fn tabs(app: &mut App, area: Rect, buffer: &mut Buffer) {
     let state = playing_state(app).unwrap_or_default();
     let all_titles: usize = View::ALL.iter().map(|view| view.title().len() + 4).sum();
-    let has_room = all_titles + state.len() <= area.width.into();
+    // The last title needs no space after it.
+    let has_room = all_titles - 1 + state.len() <= area.width.into();
     let mut x = area.x;
     for (view, number) in View::ALL.into_iter().zip(1..) {
         let is_open = view == app.view;
@@ -190,6 +192,11 @@ fn footer(app: &App, area: Rect, buffer: &mut Buffer) {
         .report()
         .map_or(String::new(), |report| text::probe_phrase(&report.probe));
     let live = app.timeline.is_live();
+    let swap_hint = match app.report() {
+        Some(report) if report.lead != Lead::Mitigations => "i all",
+        _ if app.host.kpti == KptiState::On => "i KPTI",
+        _ => "i what-if",
+    };
     let keys: &[&str] = match app.view {
         _ if app.mode == Mode::Help => &["Esc back", "j,k scroll"],
         View::Stacks if app.stacks.pane == Pane::Flame => {
@@ -219,11 +226,14 @@ fn footer(app: &App, area: Rect, buffer: &mut Buffer) {
         }
         View::Curve => &["b calibrate", "d demo", "c next set", "j,k process"],
         View::Host => &["j,k scroll", "b calibrate"],
+        View::Costs => &["j,k scroll", swap_hint, "b calibrate"],
+
         _ if app.focus().is_some() => &["Enter code", "Esc back", "w working set", "Space pause"],
         _ => &[
             "7 code",
             "/ filter",
             "s sort",
+            swap_hint,
             "b calibrate",
             "Space pause",
             "Enter open",

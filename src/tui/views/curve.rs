@@ -104,7 +104,7 @@ pub fn miniature(app: &App, report: &Report, area: Rect, buffer: &mut Buffer) {
         String::new(),
         &report.total,
         report.cpu_count(),
-        report.lead,
+        report.kpti_lead,
     );
     plot.marks.extend(host.mark());
     if area.height < 9 {
@@ -136,7 +136,7 @@ fn draw_live(app: &App, chosen: Option<&Row>, mut area: Rect, buffer: &mut Buffe
     let mut owner = "host".to_owned();
     let mut curves = host_curves(app, report.as_deref());
     if let Some(report) = &report {
-        let lead = report.lead;
+        let lead = report.kpti_lead;
         points.push(LivePoint::of(
             "●",
             owner.clone(),

@@ -2,10 +2,8 @@
 
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
-use ratatui::style::Stylize;
-use ratatui::text::Line;
 
-use super::scrolled;
+use super::scrolled_sections;
 use crate::analysis::advice;
 use crate::analysis::report::{Lead, Report};
 use crate::output::check::{Findings, Section};
@@ -20,7 +18,9 @@ pub fn draw(app: &mut App, area: Rect, buffer: &mut Buffer) {
         || advice::advise(&app.host, None, &[]),
         |shown| shown.advice.clone(),
     );
+    let report = app.report();
     let findings = Findings {
+        report: report.as_deref(),
         host: &app.host,
         profile_origin: &app.profile.origin,
         profile: app.profile.profile.as_ref(),
@@ -41,19 +41,14 @@ pub fn draw(app: &mut App, area: Rect, buffer: &mut Buffer) {
             },
         );
     }
-    let lines = sections.into_iter().flat_map(|section| {
-        [Line::from(format!(" {}", section.title)).bold().cyan()]
-            .into_iter()
-            .chain(section.lines.into_iter().map(Line::from))
-    });
-    scrolled(app, lines.collect(), area, buffer);
+    scrolled_sections(app, sections, area, buffer);
 }
 
 fn this_interval(report: &Report) -> Vec<String> {
     let causes = text::causes(&report.causes)
         .map(|(cause, pct)| format!("{cause} {}", percent(pct)))
         .join(", ");
-    let what = if report.lead == Lead::Today {
+    let what = if report.kpti_lead == Lead::Today {
         "KPTI CPU%"
     } else {
         "What-if KPTI CPU%"
@@ -64,7 +59,7 @@ fn this_interval(report: &Report) -> Vec<String> {
     let mut facts = Vec::from_iter(
         report
             .total
-            .cost(report.lead)
+            .cost(report.kpti_lead)
             .is_ok()
             .then(|| format!("{what} by cause: {causes}.")),
     );

@@ -2,6 +2,7 @@
 
 mod charts;
 mod chrome;
+mod costs;
 mod cpus;
 mod curve;
 mod demo;
@@ -23,6 +24,7 @@ use ratatui::widgets::{Block, Paragraph, Widget};
 use super::app::{App, Drawn, Mode, View};
 use super::listing::Topic;
 use crate::analysis::report::{Lead, Report, Severity};
+use crate::output::check::Section;
 use crate::output::plot;
 use crate::sys::process::utc_offset_s;
 use crate::text::human;
@@ -84,6 +86,7 @@ pub fn draw(app: &mut App, buffer: &mut Buffer, look: Look) {
             .dim()
             .render(body.inner(Margin::new(0, 1)), buffer),
         (Some(report), View::Overview) => overview::draw(app, &report, body, buffer),
+        (Some(report), View::Costs) => costs::draw(app, &report, body, buffer),
         (Some(report), View::Cpus) => cpus::draw(app, &report, body, buffer),
         (Some(report), View::Processes | View::Syscalls) => {
             draw_listing(app, &report, body, buffer, look)
@@ -122,7 +125,7 @@ fn severity_style(severity: Severity) -> Style {
 
 /// A what-if is no cause for alarm, so it has a colour of its own.
 fn cost_style(lead: Lead, cpu_pct: f64) -> Style {
-    if lead == Lead::Today {
+    if !lead.is_what_if() {
         severity_style(Severity::of(cpu_pct))
     } else {
         Style::new().cyan()
@@ -166,4 +169,13 @@ fn scrolled(app: &mut App, lines: Vec<Line>, area: Rect, buffer: &mut Buffer) {
             .right_aligned()
             .render(take_bottom(&mut { area }, 1), buffer);
     }
+}
+
+fn scrolled_sections(app: &mut App, sections: Vec<Section>, area: Rect, buffer: &mut Buffer) {
+    let mut lines = Vec::new();
+    for section in sections {
+        lines.push(Line::from(format!(" {}", section.title)).bold().cyan());
+        lines.extend(section.lines.into_iter().map(Line::from));
+    }
+    scrolled(app, lines, area, buffer);
 }

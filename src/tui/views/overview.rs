@@ -8,7 +8,7 @@ use ratatui::widgets::{Paragraph, Widget};
 
 use super::charts::{self, Series};
 use super::table::{self, Table, bar};
-use super::{cost_style, curve, panel, take_bottom, take_top};
+use super::{cost_style, costs, curve, panel, take_bottom, take_top};
 use crate::analysis::report::{Lead, Report, Row};
 use crate::output::{columns, text};
 use crate::text::human::percent;
@@ -24,7 +24,11 @@ pub fn draw(app: &mut App, report: &Report, mut area: Rect, buffer: &mut Buffer)
         ])
         .split(row);
         charts::history(app, report, Series::Cost, None, panels[0], buffer);
-        curve::miniature(app, report, panels[panels.len() - 1], buffer);
+        let last = panels[panels.len() - 1];
+        match report.lead {
+            Lead::Mitigations => costs::miniature(report, last, buffer),
+            _ => curve::miniature(app, report, last, buffer),
+        }
         if let [_, middle, _] = panels[..] {
             charts::history(app, report, Series::Syscalls, None, middle, buffer);
         }
@@ -86,10 +90,10 @@ fn busiest_cpus(report: &Report, most: usize, area: &mut Rect, buffer: &mut Buff
 
 fn causes(report: &Report, area: Rect, buffer: &mut Buffer) {
     let inside = panel(
-        if report.lead == Lead::Today {
-            "KPTI CPU% by cause"
-        } else {
-            "What-if KPTI CPU% by cause"
+        match report.lead {
+            Lead::Today => "KPTI CPU% by cause",
+            Lead::Mitigations => "Mitigations CPU% by cause",
+            Lead::WhatIf(_) => "What-if KPTI CPU% by cause",
         },
         area,
         buffer,
@@ -107,7 +111,7 @@ fn causes(report: &Report, area: Rect, buffer: &mut Buffer) {
             Span::styled(bar, cost_style(report.lead, total_pct)),
         ])
     };
-    Paragraph::new(text::causes(&report.causes).map(line).to_vec()).render(inside, buffer);
+    Paragraph::new(text::causes(report.leading_causes()).map(line).to_vec()).render(inside, buffer);
 }
 
 fn advice(app: &App, report: &Report, area: Rect, buffer: &mut Buffer) {

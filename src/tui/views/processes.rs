@@ -134,10 +134,10 @@ fn facts(row: &Row, lead: Lead) -> Vec<Line<'static>> {
     let loss = loss.map_or(String::new(), |loss| {
         format!(
             "  {} {loss}",
-            if lead == Lead::Today {
-                "loss"
-            } else {
-                "what-if"
+            match lead {
+                Lead::Today => "loss",
+                Lead::Mitigations => "mitigations",
+                Lead::WhatIf(_) => "what-if",
             }
         )
     });

@@ -93,6 +93,7 @@ impl Table {
                 "-" | "idle" => Style::new().dim(),
                 _ if columns::ESTIMATED
                     .iter()
+                    .chain(&columns::FOR_ALL_MITIGATIONS)
                     .any(|estimate| estimate.key == column.key) =>
                 {
                     cost

@@ -43,6 +43,17 @@ impl Span {
         Self::new(self.low.min(self.mid), self.mid, self.high.max(self.mid))
     }
 
+    /// The share that `hits` of so many samples stand for: Wilson's interval, at nine in ten.
+    pub fn share_of_samples(hits: u32, samples: u32) -> Self {
+        const Z: f64 = 1.645;
+        let samples = f64::from(samples.max(1));
+        let share = (f64::from(hits) / samples).min(1.0);
+        let pull = Z * Z / samples;
+        let centre = (share + pull / 2.0) / (1.0 + pull);
+        let reach = (pull * share * (1.0 - share) + pull * pull / 4.0).sqrt() / (1.0 + pull);
+        Self::new((centre - reach).max(0.0), share, centre + reach).ordered()
+    }
+
     /// Moves each bound out by this factor.
     pub fn widened(self, factor: f64) -> Self {
         Self::new(self.low / factor, self.mid, self.high * factor)

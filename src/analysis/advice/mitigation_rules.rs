@@ -1,0 +1,211 @@
+//! Advice on mitigations that keeps the host as protected as it is. None of it turns one off.
+
+use super::{Advice, WORTH_CPU_PCT};
+use crate::analysis::report::{Report, Row};
+use crate::model::host::{Host, KptiState};
+use crate::model::mitigation::{Defences, Mitigation, Reach};
+use crate::model::value::number;
+use crate::text::human::{count, printable};
+
+const SHOW_STATUS: &str = "grep . /sys/devices/system/cpu/vulnerabilities/*";
+/// SSBD is worth a trial on a process that uses this much of a CPU.
+const BUSY_PCT: f64 = 5.0;
+/// At the usual microsecond or two an exit, this many take a few percent of a CPU.
+const MANY_IO_EXITS_PER_S: f64 = 10_000.0;
+
+pub fn advise(host: &Host, report: Option<&Report>) -> Vec<Advice> {
+    let defences = Defences::of(host);
+    let mut advice = Vec::new();
+    advice.extend(hidden_immunity(host, &defences, report));
+    advice.extend(cheaper_than_ibrs(host, &defences, report));
+    advice.extend(cheaper_than_ibpb(host, &defences, report));
+    advice.extend(cheaper_than_retpolines(host, &defences));
+    advice.extend(ssbd(&defences, report));
+    advice.extend(report.and_then(io_exits));
+    advice
+}
+
+/// What these cost today. Beside a what-if, a gain would be read as one too.
+fn cost_of(report: Option<&Report>, mitigations: &[Mitigation]) -> Option<f64> {
+    let report = report.filter(|report| !report.lead.is_what_if())?;
+    let costs = mitigations.iter();
+    let costs = costs.filter_map(|it| Some(report.total.mitigation(*it)?.cpu_pct));
+    costs.reduce(|a, b| a + b)
+}
+
+/// Intel's server cores from Cascade Lake on are immune to Meltdown and MDS, and have Enhanced IBRS.
+/// Cascade Lake is model 85 from stepping 6; stepping 5 was an early part that is not immune.
+fn is_immune_by_model(host: &Host) -> bool {
+    const LATER_SERVERS: [u32; 7] = [106, 108, 143, 173, 174, 175, 207];
+    let is_intel = host.cpu.vendor.as_deref() == Some("GenuineIntel");
+    host.cpu.x86.is_some_and(|id| {
+        let is_later = LATER_SERVERS.contains(&id.model) || (id.model == 85 && id.stepping >= 6);
+        is_intel && id.family == 6 && is_later
+    })
+}
+
+fn hides_immunity(host: &Host) -> bool {
+    host.virtualized == Some(true)
+        && host.arch_capabilities == Some(false)
+        && is_immune_by_model(host)
+}
+
+fn hidden_immunity(host: &Host, defences: &Defences, report: Option<&Report>) -> Option<Advice> {
+    // VERW may stay for TAA, so no gain is promised from it.
+    let mut needless = vec![Mitigation::Kpti, Mitigation::Ibrs];
+    needless.retain(|mitigation| defences.has(*mitigation));
+    if !hides_immunity(host) || (needless.is_empty() && !defences.has(Mitigation::Verw)) {
+        return None;
+    }
+    let kpti = match host.kpti {
+        KptiState::On => "KPTI and other mitigations",
+        _ => "mitigations",
+    };
+    Some(Advice {
+        id: "immunity_hidden",
+        headline: "Have the hypervisor expose arch_capabilities".into(),
+        evidence: format!(
+            "This CPU's model is immune to Meltdown and MDS, but cpuinfo has no arch_capabilities \
+             flag to say so, and the kernel runs {kpti} that it may not need. Use -cpu host or a \
+             newer instance type. A pool that migrates guests to older CPUs hides it on purpose."
+        ),
+        command: Some("grep -c -w arch_capabilities /proc/cpuinfo".into()),
+        gain_cpu_pct: cost_of(report, &needless),
+    })
+}
+
+fn cheaper_than_ibrs(host: &Host, defences: &Defences, report: Option<&Report>) -> Option<Advice> {
+    const STUFFING_SINCE: (u32, u32) = (6, 2);
+    /// Call depth tracking took a third to three quarters of IBRS's time in Gleixner's workloads.
+    const SHARE_SAVED: f64 = 0.4;
+    if !defences.has(Mitigation::Ibrs) || hides_immunity(host) {
+        return None;
+    }
+    let ibrs_pct = cost_of(report, &[Mitigation::Ibrs]);
+    if host.enhanced_ibrs == Some(true) {
+        return Some(enhanced_ibrs_unused("legacy IBRS", ibrs_pct));
+    }
+    let is_for_retbleed = host.mitigations.get("retbleed")?.contains("IBRS");
+    let is_slight = report
+        .zip(ibrs_pct)
+        .is_some_and(|(report, pct)| pct * (report.cpu_count() as f64) < WORTH_CPU_PCT);
+    let upgrade = match host.kernel_version() {
+        Some(version) if version >= STUFFING_SINCE => "",
+        _ => " It needs Linux 6.2 or later.",
+    };
+    (is_for_retbleed && !is_slight).then(|| Advice {
+        id: "retbleed_stuff",
+        headline: "Boot with retbleed=stuff in place of IBRS".into(),
+        evidence: format!(
+            "Retpolines with call depth tracking are the kernel's cheaper mitigation of Retbleed \
+             and Spectre v2. They make the attack impractical where IBRS rules it out, so ask \
+             whoever owns security. Boot with spectre_v2=retpoline retbleed=stuff, and check that \
+             the status says Stuffing.{upgrade}"
+        ),
+        command: Some("cat /sys/devices/system/cpu/vulnerabilities/retbleed".into()),
+        gain_cpu_pct: ibrs_pct.map(|pct| SHARE_SAVED * pct),
+    })
+}
+
+fn enhanced_ibrs_unused(in_use: &str, gain_cpu_pct: Option<f64>) -> Advice {
+    Advice {
+        id: "eibrs_unused",
+        headline: "Let the kernel use Enhanced IBRS".into(),
+        evidence: format!(
+            "This CPU has it, and it covers Spectre v2 for less, but a spectre_v2= boot option \
+             chose {in_use}. Without that option the kernel picks it."
+        ),
+        command: Some("grep -o 'spectre_v2=[^ ]*' /proc/cmdline".into()),
+        gain_cpu_pct,
+    }
+}
+
+fn cheaper_than_retpolines(host: &Host, defences: &Defences) -> Option<Advice> {
+    let was_chosen = host
+        .boot_options
+        .iter()
+        .any(|it| it.starts_with("spectre_v2=retpoline"));
+    let is_replaceable =
+        defences.has(Mitigation::Retpoline) && !defences.has(Mitigation::CallDepth);
+    (was_chosen && is_replaceable && host.enhanced_ibrs == Some(true))
+        .then(|| enhanced_ibrs_unused("retpolines", None))
+}
+
+fn cheaper_than_ibpb(host: &Host, defences: &Defences, report: Option<&Report>) -> Option<Advice> {
+    let mut options = host.boot_options.iter();
+    let option =
+        options.find(|it| ["retbleed=ibpb", "spec_rstack_overflow=ibpb"].contains(&it.as_str()))?;
+    defences.has(Mitigation::IbpbEntry).then(|| Advice {
+        id: "ibpb_on_entry",
+        headline: "Use the kernel's default in place of IBPB on entry".into(),
+        evidence: format!(
+            "The boot option {option} empties the branch predictor at each entry. Without it the \
+             kernel mitigates the same flaw with its default, which is usually far cheaper. IBPB \
+             also covers some variants that the default does not, so ask whoever owns security."
+        ),
+        command: Some(SHOW_STATUS.into()),
+        gain_cpu_pct: cost_of(report, &[Mitigation::IbpbEntry]).map(|pct| pct / 2.0),
+    })
+}
+
+/// The busy processes that have SSBD, busiest first.
+fn busy_with_ssbd(report: &Report) -> Vec<&Row> {
+    let mut rows = report.having(Mitigation::Ssbd);
+    rows.retain(|row| number(&row.busy_pct) >= Some(BUSY_PCT));
+    rows
+}
+
+fn ssbd(defences: &Defences, report: Option<&Report>) -> Option<Advice> {
+    const UNKNOWN_COST: &str = "Its cost follows no rate: nothing for some programs, and a third \
+                                for interpreters. A trial on a host without it measures that.";
+    let reach = defences.reach_of(Mitigation::Ssbd)?;
+    let rows = report.map(busy_with_ssbd).unwrap_or_default();
+    let busiest = rows.first();
+    let has_filter = busiest
+        .and_then(|row| row.process()?.burdens.as_ref())
+        .is_some_and(|burdens| burdens.task.seccomp_filters > 0);
+    let name = busiest.map(|row| printable(&row.name()).into_owned());
+    let (id, headline, evidence) = match (reach, name) {
+        (Reach::Seccomp, name) if has_filter || report.is_none() => (
+            "ssbd_by_seccomp",
+            format!(
+                "Seccomp turns SSBD on for {}",
+                name.as_deref().unwrap_or("containers")
+            ),
+            "This kernel gives SSBD to every task under a seccomp filter, which Linux 5.16 stopped \
+             doing. spec_store_bypass_disable=prctl keeps the filter, and keeps SSBD for the \
+             programs that ask for it, as sandboxes of untrusted code do.",
+        ),
+        (_, Some(name)) => (
+            "ssbd_on",
+            format!("Measure what SSBD costs {name}"),
+            "It runs with speculative store bypass disabled.",
+        ),
+        (_, None) => return None,
+    };
+    Some(Advice {
+        id,
+        headline,
+        evidence: format!("{evidence} {UNKNOWN_COST}"),
+        command: Some("kptitop trial ssbd -- COMMAND".into()),
+        gain_cpu_pct: None,
+    })
+}
+
+fn io_exits(report: &Report) -> Option<Advice> {
+    let machines = report.virtual_machines();
+    let (row, exits) = machines.iter().max_by_key(|(_, exits)| exits.for_io())?;
+    let per_s = exits.for_io() as f64 / report.interval_s;
+    let name = printable(&row.name()).into_owned();
+    (per_s >= MANY_IO_EXITS_PER_S).then(|| Advice {
+        id: "io_exits",
+        headline: format!("Cut {name}'s I/O exits"),
+        evidence: format!(
+            "Its guest exits for I/O {} times a second, and each exit pays this host's mitigations \
+             on top of the guest's own. Larger transfers, virtio with vhost, or SR-IOV need fewer.",
+            count(per_s)
+        ),
+        command: None,
+        gain_cpu_pct: None,
+    })
+}

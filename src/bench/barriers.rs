@@ -1,0 +1,53 @@
+//! Times VERW and IBPB, which are all of the mitigations that user mode can run by itself.
+
+use std::time::Instant;
+
+use super::timing::summarize;
+use crate::model::host::{Arch, Host};
+use crate::model::mitigation::{Defences, Mitigation, Reach};
+use crate::model::profile::Barriers;
+use crate::sys::barriers::{clear_cpu_buffers, restrict_branches};
+use crate::sys::trial::{MitigationSwitch, Speculation, mitigation_switch};
+
+const VERWS_PER_BATCH: u32 = 64;
+const IBPBS_PER_BATCH: u32 = 4;
+/// The quickest published IBPB takes 340 cycles. Less means that this kernel issued none.
+const LEAST_IBPB_NS: f64 = 80.0;
+
+pub fn time(host: &Host, rounds: usize) -> Barriers {
+    if host.arch != Arch::X86_64 {
+        return Barriers::default();
+    }
+    let defences = Defences::of(host);
+    let mut barriers = Barriers::default();
+    if defences.has(Mitigation::Verw) || defences.has(Mitigation::VerwVm) {
+        barriers.verw_ns = time_each_ns(rounds, VERWS_PER_BATCH, clear_cpu_buffers);
+    }
+    if defences.reach_of(Mitigation::IbpbSwitch) == Some(Reach::OptIn) {
+        barriers.ibpb_ns = time_ibpb_ns(rounds);
+    }
+    barriers
+}
+
+/// The same call with and without its barrier. It ends with this thread as it was.
+fn time_ibpb_ns(rounds: usize) -> Option<f64> {
+    if mitigation_switch(Speculation::IndirectBranch) != MitigationSwitch::Off {
+        return None;
+    }
+    restrict_branches(true).ok()?;
+    let with_ns = time_each_ns(rounds, IBPBS_PER_BATCH, || drop(restrict_branches(true)));
+    let without_ns = time_each_ns(rounds, IBPBS_PER_BATCH, || drop(restrict_branches(false)));
+    Some(with_ns? - without_ns?).filter(|ns| *ns >= LEAST_IBPB_NS)
+}
+
+fn time_each_ns(rounds: usize, steps: u32, step: impl Fn()) -> Option<f64> {
+    let mut timings_ns = Vec::new();
+    for _ in 0..rounds {
+        let start = Instant::now();
+        for _ in 0..steps {
+            step();
+        }
+        timings_ns.push(start.elapsed().as_nanos() as f64 / f64::from(steps));
+    }
+    Some(summarize(&timings_ns)?.ns).filter(|ns| *ns > 0.0)
+}

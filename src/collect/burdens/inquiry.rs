@@ -1,0 +1,152 @@
+//! Finds how much of a process's time goes to seccomp, audit rules and tracers.
+//!
+//! The usual clock samples can't tell: a compiled filter has no symbol, and the kernel ends a stack
+//! at such a frame unless it is the first. So while a busy process may be taxed and has too few
+//! samples, a timer of its own takes short kernel stacks, and then stops.
+
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use crate::collect::budget::{Budget, Instrument};
+use crate::collect::call_cost::time_null_syscall;
+use crate::model::burdens::TaxSamples;
+use crate::model::observation::{ClockSample, Watching};
+use crate::sources::kernel_code::{KernelCode, Purpose};
+use crate::sources::perf::clock::{self, ClockSampler, Trigger};
+
+const PART_OF_BUDGET: f64 = 0.25;
+const SHORTEST_PERIOD: Duration = Duration::from_micros(2_311);
+const PERIOD_PER_CPU: Duration = Duration::from_micros(61);
+const NULL_SYSCALLS_PER_TIMING: f64 = 500.0;
+/// A sample is timed without its stack, which takes about this many null syscalls to walk.
+const NULL_SYSCALLS_PER_STACK: f64 = 5.0;
+/// These give a share to within four points.
+const ENOUGH_SAMPLES: u32 = 400;
+const FRESH_FOR: Duration = Duration::from_secs(120);
+
+struct Findings {
+    tally: TaxSamples,
+    /// Samples wait here until the kernel's symbols have been read.
+    unsorted: Vec<(ClockSample, Option<Watching>)>,
+    since: Instant,
+}
+
+pub struct Inquiry {
+    sampler: ClockSampler,
+    /// The share of a CPU that sampling it takes.
+    cost_share: f64,
+    cpus: Vec<u32>,
+    charged_until: Instant,
+    by_pid: FxHashMap<u32, Findings>,
+}
+
+impl Inquiry {
+    /// `None` where the kernel refuses clock samples.
+    pub fn open(budget_share: f64, cpu_count: usize) -> Option<Self> {
+        let null_syscall = Duration::from_nanos(time_null_syscall() as u64);
+        let cost = clock::time_one_sample(null_syscall.mul_f64(NULL_SYSCALLS_PER_TIMING)).ok()?
+            + null_syscall.mul_f64(NULL_SYSCALLS_PER_STACK);
+        let affordable_s = cost.as_secs_f64() / (PART_OF_BUDGET * budget_share);
+        let period = Duration::try_from_secs_f64(affordable_s)
+            .ok()?
+            .max(SHORTEST_PERIOD)
+            .max(PERIOD_PER_CPU * cpu_count as u32);
+        log::info!("samples for taxes come {period:?} apart, while there are any");
+        Some(Self {
+            sampler: ClockSampler::new(Trigger::TimerWithCallers(period)),
+            cost_share: cost.div_duration_f64(period),
+            cpus: Vec::new(),
+            charged_until: Instant::now(),
+            by_pid: FxHashMap::default(),
+        })
+    }
+
+    /// Samples `busy_cpus` if any of the suspects needs it, and else none. Returns which.
+    pub fn pursue(&mut self, suspects: &[u32], busy_cpus: Vec<u32>) -> bool {
+        let mut needs_more = false;
+        for &pid in suspects {
+            let findings = self.by_pid.entry(pid).or_insert_with(|| Findings {
+                tally: TaxSamples::default(),
+                unsorted: Vec::new(),
+                since: Instant::now(),
+            });
+            if findings.since.elapsed() > FRESH_FOR {
+                findings.since = Instant::now();
+                findings.tally = halved(findings.tally);
+            }
+            needs_more |= findings.needs_more();
+        }
+        self.by_pid.retain(|_, it| it.since.elapsed() <= FRESH_FOR);
+        self.cpus = if needs_more { busy_cpus } else { Vec::new() };
+        self.sampler.sample_only(&self.cpus);
+        needs_more
+    }
+
+    pub fn forget(&mut self, pid: u32) {
+        self.by_pid.remove(&pid);
+    }
+
+    pub fn forget_all(&mut self) {
+        self.by_pid.clear();
+    }
+
+    pub fn read(&mut self, budget: &mut Budget, watching_at: impl Fn(u64) -> Option<Watching>) {
+        let elapsed = std::mem::replace(&mut self.charged_until, Instant::now()).elapsed();
+        for &cpu in &self.cpus {
+            budget.charge(
+                Instrument::ClockSamples,
+                cpu,
+                elapsed.as_secs_f64() * self.cost_share,
+            );
+        }
+        for sample in self.sampler.read() {
+            let watching = watching_at(sample.time_ns);
+            // Much of a window is the probe's own code.
+            if let Some(findings) = self.by_pid.get_mut(&sample.pid)
+                && findings.needs_more()
+                && watching != Some(Watching::Window)
+            {
+                findings.unsorted.push((sample, watching));
+            }
+        }
+    }
+
+    pub fn tally(&mut self, pid: u32, code: &KernelCode) -> TaxSamples {
+        let Some(findings) = self.by_pid.get_mut(&pid).filter(|_| !code.is_empty()) else {
+            return TaxSamples::default();
+        };
+        let tally = &mut findings.tally;
+        for (sample, watching) in findings.unsorted.drain(..) {
+            let is_under = |purpose| {
+                let mut frames = [sample.address].into_iter().chain(sample.callers);
+                u32::from(frames.any(|at| code.purpose_at(at) == Some(purpose)))
+            };
+            tally.all += 1;
+            tally.in_seccomp += is_under(Purpose::Seccomp);
+            tally.in_audit += is_under(Purpose::Audit);
+            if watching.is_none() {
+                tally.unprobed += 1;
+                tally.in_tracing += is_under(Purpose::Tracing);
+            }
+        }
+        *tally
+    }
+}
+
+impl Findings {
+    fn needs_more(&self) -> bool {
+        self.tally.all + (self.unsorted.len() as u32) < ENOUGH_SAMPLES
+    }
+}
+
+/// Makes room for new samples, with no gap in the figures while they come.
+fn halved(tally: TaxSamples) -> TaxSamples {
+    TaxSamples {
+        all: tally.all / 2,
+        in_seccomp: tally.in_seccomp / 2,
+        in_audit: tally.in_audit / 2,
+        unprobed: tally.unprobed / 2,
+        in_tracing: tally.in_tracing / 2,
+    }
+}

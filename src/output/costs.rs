@@ -1,0 +1,338 @@
+//! What a host pays for each mitigation and tax, for `check` and the Costs view.
+
+use serde_json::{Value as Json, json};
+
+use super::check::Section;
+use super::json::rounded;
+use super::table::{labelled, shorten};
+use crate::analysis::advice::tax_evidence;
+use crate::analysis::report::{Cost, Report, Row, Tax};
+use crate::cost::Span;
+use crate::model::burdens::VmExits;
+use crate::model::host::Host;
+use crate::model::mitigation::{Active, Defences, Mitigation, Reach, Trigger};
+use crate::model::value::number;
+use crate::text::human::{count, percent, printable};
+
+const NAME_WIDTH: usize = 19;
+const MOST_NAMED: usize = 5;
+
+/// A mitigation or a tax, as a line of the ranking.
+pub struct Item {
+    pub name: &'static str,
+    /// Its shares of CPU time and of busy time, where it has a price.
+    pub cpu_pct: Option<f64>,
+    loss_pct: Option<Span>,
+    mark: &'static str,
+    basis: &'static str,
+    paid_on: &'static str,
+    payer: String,
+}
+
+impl Item {
+    fn new(name: &'static str, cost: &Cost, paid_on: &'static str, payer: String) -> Self {
+        let estimate = cost.as_ref().ok();
+        Self {
+            name,
+            cpu_pct: estimate.map(|it| it.cpu_pct),
+            loss_pct: estimate.and_then(|it| it.loss_pct),
+            mark: estimate.map_or("", |it| it.quality.mark()),
+            basis: estimate.map_or("", |it| it.basis.name()),
+            paid_on,
+            payer,
+        }
+    }
+
+    fn of_tax(report: &Report, tax: &Tax) -> Self {
+        let busy_pct = number(&report.total.busy_pct).filter(|_| !report.is_idle());
+        let loss_pct = tax
+            .cpu_pct
+            .zip(busy_pct)
+            .map(|(pct, busy_pct)| pct.map(|pct| (100.0 * pct / busy_pct).min(100.0)));
+        let payer = tax.payers.first();
+        Self {
+            name: tax.kind.name(),
+            cpu_pct: tax.cpu_pct.map(|pct| pct.mid),
+            loss_pct,
+            mark: "~",
+            basis: "sampled",
+            paid_on: Trigger::Syscall.id(),
+            payer: payer.map_or(String::new(), |it| printable(&it.name).into_owned()),
+        }
+    }
+
+    fn line(&self, width: usize) -> String {
+        let figures = match (self.cpu_pct, self.loss_pct) {
+            (None, _) => format!("{:>18}", "active, not priced"),
+            (Some(pct), None) => format!("{:>6} {:>5}", percent(pct), "idle"),
+            (Some(pct), Some(loss)) => format!(
+                "{:>6} {:>5} {:<9} {}",
+                marked(self.mark, pct),
+                percent(loss.mid),
+                format!("{}-{}", percent(loss.low), percent(loss.high)),
+                self.basis
+            ),
+        };
+        ranking_line(self.name, &figures, self.paid_on, &self.payer, width)
+    }
+}
+
+fn marked(mark: &str, pct: f64) -> String {
+    match percent(pct) {
+        tiny if tiny.starts_with('<') => tiny,
+        text => format!("{mark}{text}"),
+    }
+}
+
+fn ranking_line(name: &str, figures: &str, paid_on: &str, payer: &str, width: usize) -> String {
+    let paid_on = paid_on.replace("context ", "").replace("some ", "");
+    let line = format!(
+        "  {name:<15}{figures:<33} {:<12} {payer}",
+        shorten(&paid_on, 12)
+    );
+    shorten(line.trim_end(), width)
+}
+
+/// The command that pays most by some measure, with its share.
+fn top_payer(report: &Report, cost_of: impl Fn(&Row) -> Option<f64>) -> String {
+    match report.top_payer(cost_of) {
+        Some((name, pct)) => format!("{} {pct:.0}%", shorten(&printable(name), 12)),
+        None => String::new(),
+    }
+}
+
+/// What the host pays, dearest first. Those without a price come last.
+pub fn ranking(report: &Report) -> Vec<Item> {
+    let mut items = Vec::new();
+    for paid in &report.total.mitigations {
+        let mitigation = paid.mitigation;
+        let payer = match paid.cost {
+            Ok(_) => top_payer(report, |row| Some(row.mitigation(mitigation)?.cpu_pct)),
+            Err(_) => String::new(),
+        };
+        let paid_on = mitigation.triggers().next().map_or("", Trigger::id);
+        items.push(Item::new(mitigation.name(), &paid.cost, paid_on, payer));
+    }
+    items.extend(report.taxes.iter().map(|tax| Item::of_tax(report, tax)));
+    items.sort_by(|a, b| {
+        b.cpu_pct
+            .unwrap_or(-1.0)
+            .total_cmp(&a.cpu_pct.unwrap_or(-1.0))
+    });
+    items
+}
+
+fn ranking_lines(report: &Report, width: usize) -> Vec<String> {
+    let all = &report.total.all_mitigations;
+    let items = ranking(report);
+    if let Err(why) = all
+        && items.is_empty()
+    {
+        return labelled("", 2, &format!("No estimate: {why}."), width);
+    }
+    let titles = format!("{:>6} {:>5} {:<9} BASIS", "CPU%", "LOSS%", "RANGE");
+    let mut lines = vec![ranking_line("", &titles, "PAID ON", "WHO PAYS MOST", width)];
+    lines.extend(items.iter().map(|item| item.line(width)));
+    let payer = top_payer(report, |row| {
+        Some(row.all_mitigations.as_ref().ok()?.cpu_pct)
+    });
+    lines.push(Item::new("all mitigations", all, "", payer).line(width));
+    lines
+}
+
+/// Why the sum of the mitigations may leave something out that no row shows.
+fn blind_spots(host: &Host, defences: &Defences) -> Vec<String> {
+    let mut spots = Vec::new();
+    for file in &defences.unknown {
+        let line = host.mitigations.get(file).map_or("", String::as_str);
+        spots.push(format!("Unknown, and not priced: {file} says \"{line}\"."));
+    }
+    if defences.spectre_v2_is_hidden {
+        spots.push("A warning about eBPF hides the rest of spectre_v2, which still runs.".into());
+    }
+    if defences.is_silent {
+        spots.push("This kernel does not say which mitigations it runs.".into());
+    }
+    spots
+}
+
+fn notes(host: &Host, defences: &Defences, report: &Report) -> Vec<String> {
+    let mut notes = blind_spots(host, defences);
+    notes.extend(report.taxes.iter().map(|tax| tax_evidence(report, tax)));
+    for mitigation in [Mitigation::Ssbd, Mitigation::Stibp] {
+        let rows = report.having(mitigation);
+        let who = match defences.reach_of(mitigation) {
+            Some(Reach::All) => "every process".into(),
+            _ if rows.is_empty() => continue,
+            _ => names_of(&rows),
+        };
+        notes.push(format!(
+            "{} is on for {who}. It follows no rate; kptitop trial {} -- COMMAND measures it.",
+            mitigation.name(),
+            mitigation.id()
+        ));
+    }
+    if report.runs_guests
+        && let Err(why) = &report.total.vm_exits_per_s
+    {
+        notes.push(format!(
+            "Guests are running, and their exits are not counted: {why}."
+        ));
+    }
+    notes
+}
+
+fn names_of(rows: &[&Row]) -> String {
+    let mut names: Vec<String> = rows
+        .iter()
+        .take(MOST_NAMED)
+        .map(|row| with_pid(row))
+        .collect();
+    if rows.len() > MOST_NAMED {
+        names.push(format!("{} more", rows.len() - MOST_NAMED));
+    }
+    names.join(", ")
+}
+
+fn with_pid(row: &Row) -> String {
+    let pid = row.process().map_or(0, |process| process.who.pid);
+    format!("{} (pid {pid})", row.name())
+}
+
+fn machine_line(report: &Report, row: &Row, exits: &VmExits) -> String {
+    let mut line = format!(
+        "{}: {} exits/s",
+        with_pid(row),
+        count(exits.all as f64 / report.interval_s)
+    );
+    for (reason, exits_for_it) in exits.reasons() {
+        let pct = 100.0 * exits_for_it as f64 / exits.all.max(1) as f64;
+        if pct >= 0.5 {
+            line += &format!(", {reason} {pct:.0}%");
+        }
+    }
+    let mut paid = Vec::new();
+    for item in &row.mitigations {
+        if item.mitigation.triggers().any(Trigger::needs_guests) {
+            paid.push(match &item.cost {
+                Ok(cost) => format!("{} {}%", item.mitigation.name(), percent(cost.cpu_pct)),
+                Err(_) => format!("{} (not priced)", item.mitigation.name()),
+            });
+        }
+    }
+    if !paid.is_empty() {
+        line += &format!(". Of one CPU, it pays {}", paid.join(", "));
+    }
+    line + "."
+}
+
+fn paid_on(active: &Active) -> String {
+    let triggers: Vec<&str> = active.mitigation.triggers().map(Trigger::id).collect();
+    let whom = match active.reach {
+        Reach::OptIn => ", for tasks that ask for it",
+        Reach::Seccomp => ", for tasks under seccomp or that ask for it",
+        Reach::Perhaps | Reach::All => "",
+    };
+    triggers.join(", ") + whom
+}
+
+/// Whether it does nothing at all until a task asks for it.
+fn is_dormant(active: &Active) -> bool {
+    active.reach == Reach::OptIn && active.mitigation != Mitigation::IbpbSwitch
+}
+
+fn description(active: &Active) -> String {
+    let declared = active.mitigation.declaration();
+    let cover = active.covered_by.map_or(String::new(), |cover| {
+        format!(" It is counted with {}.", cover.name())
+    });
+    format!(
+        "{} Paid on: {}.{cover} Set by {}",
+        declared.about,
+        paid_on(active),
+        declared.boot_flag
+    )
+}
+
+/// Without a report, only what is active.
+pub fn sections(host: &Host, report: Option<&Report>, width: usize) -> Vec<Section> {
+    let defences = Defences::of(host);
+    let paragraphs = |texts: Vec<String>| -> Vec<String> {
+        texts
+            .iter()
+            .flat_map(|text| labelled("", 2, text, width))
+            .collect()
+    };
+    let mut costs = Vec::new();
+    let mut machines = Vec::new();
+    match report {
+        Some(report) => {
+            costs = ranking_lines(report, width);
+            costs.extend(paragraphs(notes(host, &defences, report)));
+            for (row, exits) in report.virtual_machines() {
+                machines.push(machine_line(report, row, &exits));
+            }
+        }
+        None => costs.extend(paragraphs(blind_spots(host, &defences))),
+    }
+    let mut active = Vec::new();
+    for it in defences.active.iter().filter(|it| !is_dormant(it)) {
+        let label = format!("  {}", it.mitigation.name());
+        active.extend(labelled(&label, NAME_WIDTH, &description(it), width));
+    }
+    let sections = [
+        ("Costs", costs),
+        ("Virtual machines", paragraphs(machines)),
+        ("Active mitigations", active),
+    ];
+    let filled = sections.into_iter().filter(|(_, lines)| !lines.is_empty());
+    filled
+        .map(|(title, lines)| Section { title, lines })
+        .collect()
+}
+
+/// The fields that `check` has on mitigations.
+pub fn add_active_json(host: &Host, object: &mut Json) {
+    let defences = Defences::of(host);
+    let entry = |active: &Active| {
+        let declared = active.mitigation.declaration();
+        json!({
+            "id": declared.id,
+            "paid_on": paid_on(active),
+            "evidence": active.evidence,
+            "boot_flag": declared.boot_flag,
+            "about": declared.about,
+            "price_source": declared.source,
+            "counted_with": active.covered_by.map(Mitigation::id),
+        })
+    };
+    let (dormant, active): (Vec<_>, Vec<_>) = defences.active.iter().partition(|it| is_dormant(it));
+    object["active_mitigations"] = active.into_iter().map(entry).collect();
+    object["opt_in_mitigations"] = dormant.into_iter().map(entry).collect();
+    object["unknown_mitigations"] = json!(defences.unknown);
+}
+
+pub fn taxes_json(report: &Report) -> Json {
+    let mut taxes = Vec::new();
+    for tax in &report.taxes {
+        let mut payers = Vec::new();
+        for payer in &tax.payers {
+            payers.push(json!({
+                "pid": payer.pid,
+                "name": payer.name,
+                "cpu_pct": rounded(payer.cpu_pct.mid),
+                "loss_pct": rounded(payer.loss_pct),
+            }));
+        }
+        let cpu_pct = tax.cpu_pct.map(|pct| pct.map(rounded));
+        taxes.push(json!({
+            "id": tax.kind.id(),
+            "cpu_pct": cpu_pct.map(|pct| pct.mid),
+            "cpu_low_pct": cpu_pct.map(|pct| pct.low),
+            "cpu_high_pct": cpu_pct.map(|pct| pct.high),
+            "evidence": tax_evidence(report, tax),
+            "processes": payers,
+        }));
+    }
+    taxes.into()
+}

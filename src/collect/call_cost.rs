@@ -86,6 +86,14 @@ pub fn time_null_syscall() -> f64 {
     batches_ns[BATCHES / 2]
 }
 
+/// The first timing may be the only one, since there is no other until the probe is detached. A
+/// disturbance only ever adds time, so this takes the least of several.
+pub fn time_null_syscall_carefully() -> f64 {
+    const TIMINGS: usize = 8;
+    let timings_ns = std::iter::repeat_with(time_null_syscall).take(TIMINGS);
+    timings_ns.fold(f64::MAX, f64::min)
+}
+
 fn time_batch() -> f64 {
     let start = Instant::now();
     for _ in 0..CALLS_PER_BATCH {

@@ -19,9 +19,9 @@ use super::probe::{self, ProbeDriver};
 use super::processes::{Polling, Processes};
 use super::refusals::RefusalWatch;
 use super::settings::Settings;
-use crate::estimate::Estimator;
 use crate::estimate::lineage::Lineage;
 use crate::estimate::selection::keep_processes;
+use crate::estimate::{Estimator, crowds};
 use crate::model::host::Host;
 use crate::model::observation::Observation;
 use crate::model::reason::Reason;
@@ -383,13 +383,26 @@ impl Collector {
     /// Ends the interval and starts the next.
     pub fn sample(&mut self) -> Sample {
         self.govern(true);
-        let observation = self.observe();
+        let mut observation = self.observe();
+        self.fold_crowds(&mut observation);
         let mut sample = self.estimator.sample(observation);
         self.plan_next_interval(&sample);
         self.add_details(&mut sample);
         self.burdens.add_to(&mut sample);
         self.narrow(&mut sample);
         sample
+    }
+
+    fn fold_crowds(&self, observation: &mut Observation) {
+        let chosen = self.settings.selection.processes.as_ref();
+        // Descendants are known by their parents, which a crowd does not keep.
+        let needs_parents = chosen.is_some_and(|it| it.with_children);
+        if let Some(kept_rows) = self.settings.kept_rows.filter(|_| !needs_parents) {
+            let focus = self.focus.as_ref().map(|threads| threads.pid);
+            crowds::fold(&mut observation.processes, kept_rows, |pid| {
+                focus == Some(pid) || chosen.is_some_and(|it| it.pids.contains(&pid))
+            });
+        }
     }
 
     fn narrow(&mut self, sample: &mut Sample) {

@@ -202,9 +202,9 @@ fn run(
                     slot.send(collector.sample());
                 }
                 // After a stop, missed ticks are not made up with short intervals.
-                let now = monotonic_time();
-                due = if now > due + interval / 2 {
-                    now + interval
+                let began = collector.began();
+                due = if began > due + interval / 2 {
+                    began + interval
                 } else {
                     due + interval
                 };

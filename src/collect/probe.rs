@@ -5,7 +5,7 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
 use super::budget::{Budget, Instrument};
-use super::call_cost::{CallCost, time_null_syscall};
+use super::call_cost::{CallCost, time_null_syscall, time_null_syscall_carefully};
 use super::governor::{Governor, News};
 use super::mode::{Events, Mode};
 use crate::model::observation::{ObservedProbe, Watching};
@@ -96,13 +96,13 @@ impl ProbeDriver {
     pub fn start(&mut self) -> Result<Duration, Reason> {
         let _turn = Turn::wait_for();
         let hooks = self.hooks_for(Mode::Counting(Events::Counted));
-        let alone_ns = time_null_syscall();
+        let alone_ns = time_null_syscall_carefully();
         let before = thread_cpu_time();
         self.probe.set_hooks(hooks)?;
         let attach_cost = thread_cpu_time().saturating_sub(before);
         self.hooks = hooks;
         self.begin_span(Watching::Unbroken, Limits::NONE);
-        self.cost.add(alone_ns, time_null_syscall());
+        self.cost.add(alone_ns, time_null_syscall_carefully());
         // The first interval starts with nothing seen and nothing spent.
         self.take_traces();
         self.probe.progress();

@@ -180,6 +180,7 @@ impl Processes {
             resident_bytes: description.and_then(|description| description.resident_bytes),
             last_cpu: description.and_then(|description| description.last_cpu),
             started,
+            folded: 0,
             ending,
             is_observer: local_pid == Some(self.view.own_pid),
             may_be_refused: false,

@@ -22,10 +22,13 @@ pub struct Settings {
     /// Read each process's user and command line, which only the screen shows.
     pub with_launches: bool,
     pub selection: Selection,
+    /// Among thousands of processes, only so many keep a row of their own. `None` keeps all.
+    pub kept_rows: Option<usize>,
 }
 
 impl Settings {
     pub const DEFAULT_BUDGET: f64 = 0.01;
+    pub const USUAL_KEPT_ROWS: usize = 300;
     /// A command may be over in a moment. This is enough for the calls that start most programs.
     pub const HEAD_START_FOR_A_COMMAND: Duration = Duration::from_millis(40);
 }
@@ -42,6 +45,7 @@ impl Default for Settings {
             use_pmu: true,
             with_launches: false,
             selection: Selection::default(),
+            kept_rows: Some(Self::USUAL_KEPT_ROWS),
         }
     }
 }

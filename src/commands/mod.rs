@@ -14,6 +14,7 @@ mod progress;
 mod record;
 mod record_stacks;
 mod replay;
+mod report;
 mod sampler;
 mod serve;
 mod setup;
@@ -146,6 +147,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Some(Command::Record(args)) => on_event_loop(record::run(args)),
         Some(Command::Replay(args)) => on_event_loop(replay::run(args)),
         Some(Command::Diff(args)) => diff::run(&args),
+        Some(Command::Report(args)) => on_event_loop(report::run(args)),
         Some(Command::Serve(args)) => on_event_loop(serve::run(args)),
         Some(Command::Completions { shell }) => manual::completions(shell),
         Some(Command::Man) => manual::man_page(),

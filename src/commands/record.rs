@@ -28,6 +28,7 @@ pub async fn run(args: Record) -> Result<()> {
     }
     let mut setup = Setup::new(&args.live)?;
     let interval = setup.settings.interval;
+    setup.settings.kept_rows = None;
     setup.settings.first_within = args
         .duration
         .map(|duration| duration.max(SHORTEST_INTERVAL));

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::args::{Replay, StackFormat};
+use super::args::{Only, Replay, StackFormat};
 use super::profile_choice::named_profile;
 use super::setup::BadUsage;
 use super::stacks::{Printing, format_of};
@@ -79,16 +79,46 @@ pub fn for_each_sample(
     Ok(())
 }
 
+/// A recording, with what to show of it and what to price it by.
+pub struct Replayed {
+    pub recording: Recording,
+    pub selection: Selection,
+    pub profile: Choice,
+}
+
+impl Replayed {
+    pub fn open(path: &Path, only: &Only, profile: Option<&Path>) -> Result<Self> {
+        let mut recording = open(path)?;
+        let selection = only.selection(&recording.header.host)?;
+        check_selection(path, &mut recording, &selection)?;
+        let profile = match (profile, recording.header.profile.clone()) {
+            (None, Some(own)) => Choice::of(own, "the recording's own"),
+            (None, None) => Choice::none("the recording has none"),
+            (Some(path), _) => named_profile(path, &recording.header.host)?,
+        };
+        Ok(Self {
+            recording,
+            selection,
+            profile,
+        })
+    }
+}
+
+pub fn refuse_as_output(recording: &Path, output: Option<&Path>) -> Result<()> {
+    let output = output.and_then(|path| path.canonicalize().ok());
+    ensure!(
+        output.is_none() || output != recording.canonicalize().ok(),
+        "-o names the recording itself, which would be lost"
+    );
+    Ok(())
+}
+
 pub async fn run(args: Replay) -> Result<()> {
-    let mut recording = open(&args.file)?;
-    let host = recording.header.host.clone();
-    let selection = args.only.selection(&host)?;
-    check_selection(&args.file, &mut recording, &selection)?;
-    let profile = match (args.profile.as_deref(), recording.header.profile.clone()) {
-        (None, Some(own)) => Choice::of(own, "the recording's own"),
-        (None, None) => Choice::none("the recording has none"),
-        (Some(path), _) => named_profile(path, &host)?,
-    };
+    let Replayed {
+        mut recording,
+        selection,
+        profile,
+    } = Replayed::open(&args.file, &args.only, args.profile.as_deref())?;
     let printing = &args.printing;
     let wants_print = args.stacks.is_some()
         || printing.format.is_some()
@@ -104,16 +134,10 @@ pub async fn run(args: Replay) -> Result<()> {
         );
         return crate::tui::replay(recording, selection, profile, warning).await;
     }
-    profile.note.iter().for_each(|message| note(message));
-    let is_recording = |output: &Path| {
-        output
-            .canonicalize()
-            .is_ok_and(|output| args.file.canonicalize().is_ok_and(|file| file == output))
-    };
-    ensure!(
-        !printing.output.as_deref().is_some_and(is_recording),
-        "-o names the recording itself, which would be lost"
-    );
+    if let Some(message) = &profile.note {
+        note(message);
+    }
+    refuse_as_output(&args.file, printing.output.as_deref())?;
     if args.stacks.is_some() {
         print_stacks(&args, &mut recording, &selection, &profile)
     } else {

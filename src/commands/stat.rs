@@ -6,7 +6,7 @@ use super::args::Stat;
 use super::sampler::Sampler;
 use super::setup::{BadUsage, Setup};
 use super::streams::{Sink, note};
-use crate::collect::survey_counters;
+use crate::collect::{Settings, survey_counters};
 use crate::output::batch::{Batch, Format};
 use crate::sources::procfs::pid_files::is_running;
 
@@ -14,6 +14,9 @@ use crate::sources::procfs::pid_files::is_running;
 pub fn prepare(args: &Stat) -> Result<Setup> {
     let mut setup = Setup::new(&args.live)?;
     setup.settings.interval = args.every.unwrap_or(setup.settings.interval);
+    let lists_all = args.printing.format == Some(Format::Json) && args.printing.top.is_none();
+    setup.settings.kept_rows = (!lists_all && args.command.is_empty())
+        .then(|| Settings::USUAL_KEPT_ROWS.max(args.printing.top.unwrap_or(0)));
     let wants_tlbstat = args.printing.format == Some(Format::Tlbstat);
     if wants_tlbstat && args.live.no_pmu {
         return Err(BadUsage(

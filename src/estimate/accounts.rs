@@ -65,6 +65,7 @@ fn row(process: ObservedProcess, tallied: Tallied, observation: &Observation) ->
         who: process.who.clone(),
         exited: process.ending.is_some(),
         started: process.started,
+        folded: process.folded,
         resident_bytes: process.resident_bytes,
         footprint: tallied.footprint,
         live: LiveDetail {

@@ -16,6 +16,7 @@ pub enum Match {
     NameAndCgroup,
 }
 
+#[derive(Clone)]
 pub struct Merger {
     matching: Match,
     merged: Sample,
@@ -74,6 +75,7 @@ impl Merger {
     fn add_row(&mut self, mut process: ProcessSample) {
         process.live = LiveDetail::default();
         let key = match self.matching {
+            Match::Pid if process.who.pid == 0 => process.who.clone(),
             Match::Pid => Identity {
                 pid: process.who.pid,
                 ..Identity::default()
@@ -102,6 +104,27 @@ impl Merger {
                 self.metered_ns.push(metered_ns);
                 rows.push(process);
             }
+        }
+    }
+
+    /// Once the processes that have ended are many, each program's become one row. A sum over days
+    /// then stays small.
+    pub fn fold_exited(&mut self) {
+        const MOST_EXITED: usize = 1000;
+        let rows = self.merged.processes.iter();
+        if rows.filter(|row| row.exited && row.who.pid != 0).count() <= MOST_EXITED {
+            return;
+        }
+        self.places.clear();
+        let rows = std::mem::take(&mut self.merged.processes);
+        for (mut row, metered_ns) in rows.into_iter().zip(std::mem::take(&mut self.metered_ns)) {
+            scale_io(&mut row, metered_ns);
+            if row.exited && row.who.pid != 0 {
+                row.who.pid = 0;
+                row.started = false;
+                row.folded = 1;
+            }
+            self.add_row(row);
         }
     }
 
@@ -230,6 +253,13 @@ fn add_process(sum: &mut ProcessSample, more: ProcessSample) {
     if let Some(burdens) = more.burdens {
         sum.burdens.get_or_insert_default().absorb(*burdens);
     }
+    // A crowd is much the same processes in each interval, and those that have ended are not.
+    sum.folded = if more.exited {
+        sum.folded.saturating_add(more.folded)
+    } else {
+        sum.folded.max(more.folded)
+    };
+    sum.io_bytes_per_call = more.io_bytes_per_call.or(sum.io_bytes_per_call);
     sum.exited = more.exited;
     sum.who = Identity {
         cgroup: more.who.cgroup.or(sum.who.cgroup.take()),
@@ -315,6 +345,20 @@ mod tests {
             (row.syscall_quality, row.syscall_error_pct),
             (Quality::Sampled, 50)
         );
+    }
+
+    #[test]
+    fn many_ended_processes_become_one_row_with_all_their_calls() {
+        let mut merger = Merger::new(Match::Pid);
+        let job = |pid| ProcessSample {
+            exited: true,
+            ..process(pid, "job", 0.1, &[("read", 2)])
+        };
+        merger.add(sample(1, (1..=3000).map(job).collect()));
+        merger.fold_exited();
+        let rows = merger.finish().processes;
+        assert_eq!((rows.len(), rows[0].folded), (1, 3000));
+        assert_eq!(rows[0].total_calls(), Some(6000));
     }
 
     #[test]

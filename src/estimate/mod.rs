@@ -19,6 +19,7 @@
 mod accounts;
 pub mod calls;
 mod clock;
+pub mod crowds;
 mod estimator;
 mod evidence;
 mod exposure;

@@ -197,7 +197,7 @@ fn estimate(
 /// 20,000 processes make 10 calls each. The hooks time a run at 5 us, and the scheduler at 12.
 #[test]
 fn a_crowd_adds_up_even_when_a_full_map_drops_half_of_it() {
-    for kept_of_ten in [10, 5] {
+    for (kept_of_ten, kept_rows) in [(10, 20_000), (5, 20_000), (10, 300), (5, 300)] {
         let mut crowd = Vec::new();
         for pid in 1..=20_000 {
             let is_seen = u64::from(pid % 10 == 0 && pid / 10 % 10 < kept_of_ten);
@@ -219,6 +219,8 @@ fn a_crowd_adds_up_even_when_a_full_map_drops_half_of_it() {
         );
         dropped.accounts = AccountSource::Nowhere;
         crowd.push(dropped);
+        super::crowds::fold(&mut crowd, kept_rows, |pid| pid == 7);
+        assert!(crowd.len() <= 2 * kept_rows && crowd.iter().any(|it| it.who.pid == 7));
         let sample = Estimator::new(1).sample(one_second(
             240 * MS,
             crowd,

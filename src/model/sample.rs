@@ -152,7 +152,7 @@ impl WorkingSet {
 /// Who a process is. It changes seldom, so samples share it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Identity {
-    /// 0 for the row that holds what could not be put down to any process.
+    /// 0 for a row of several processes, or of what could not be put down to any.
     pub pid: u32,
     /// The process is outside kptitop's PID namespace, so `pid` is the host's number for it.
     pub pid_is_hosts: bool,
@@ -188,6 +188,8 @@ pub struct ProcessSample {
     pub exited: bool,
     /// It was born in this interval, or began this program in it.
     pub started: bool,
+    /// How many faint or ended processes it stands for, under pid 0. It is 0 for one process.
+    pub folded: u32,
     pub cpu_ns: Option<u64>,
     pub switches: Option<u64>,
     pub faults: Option<u64>,
@@ -202,6 +204,8 @@ pub struct ProcessSample {
     /// Bytes read and written, for the busiest few processes.
     pub io_bytes: Option<u64>,
     pub io_quality: Quality,
+    /// The mean size of its reads and writes, by the kernel's own count of both.
+    pub io_bytes_per_call: Option<u32>,
     pub resident_bytes: Option<u64>,
     pub working_set: Option<WorkingSet>,
     /// Read for the busiest few processes, and present where there is any.

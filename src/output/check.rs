@@ -31,6 +31,75 @@ pub struct Findings<'a> {
     pub report: Option<&'a Report>,
 }
 
+pub fn host_facts(host: &Host) -> Vec<(&'static str, String)> {
+    let or_unknown = |text: &Option<String>| text.clone().unwrap_or("unknown".into());
+    let yes_no = |flag: Option<bool>| flag.map_or("unknown", |set| if set { "yes" } else { "no" });
+    let unused = if host.pcid_unused {
+        ", but unused by this kernel"
+    } else {
+        ""
+    };
+    let pcid = match host.arch {
+        Arch::Aarch64 => "does not apply: arm64 has ASIDs".into(),
+        _ if host.other_arch.is_some() => "does not apply".into(),
+        _ => format!(
+            "{}{unused}; INVPCID {}",
+            yes_no(host.pcid),
+            yes_no(host.invpcid)
+        ),
+    };
+    let reserved = host
+        .huge_pages
+        .reserved_pages
+        .map_or(String::new(), |pages| format!("; {pages} reserved"));
+    let online = if host.online_cpus.is_empty() {
+        "unknown".into()
+    } else {
+        host.online_cpus.len().to_string()
+    };
+    let mut facts = vec![
+        (
+            "KPTI",
+            format!("{}: {}", host.kpti.name(), host.kpti_evidence),
+        ),
+        ("PCID", pcid),
+        (
+            "CPU",
+            format!(
+                "{} ({}), {online} online; affected by Meltdown: {}",
+                or_unknown(&host.cpu.name),
+                host.other_arch.as_deref().unwrap_or(host.arch.name()),
+                yes_no(host.meltdown_affected)
+            ),
+        ),
+        ("Kernel", or_unknown(&host.kernel)),
+        (
+            "Hypervisor",
+            host.hypervisor.clone().unwrap_or(
+                if host.virtualized.is_some() {
+                    "none"
+                } else {
+                    "no sign of one"
+                }
+                .into(),
+            ),
+        ),
+        (
+            "Huge pages",
+            format!(
+                "transparent {}, defrag {}{reserved}",
+                or_unknown(&host.huge_pages.transparent),
+                or_unknown(&host.huge_pages.defrag)
+            ),
+        ),
+        ("Clock source", or_unknown(&host.clocksource)),
+    ];
+    facts.extend(
+        (!host.quiet_cpus.is_empty()).then(|| ("Isolated CPUs", human::cpu_list(&host.quiet_cpus))),
+    );
+    facts
+}
+
 impl Findings<'_> {
     pub fn sections(&self, width: usize) -> Vec<Section> {
         let pairs = |pairs: Vec<(&str, String)>, label_width: usize| -> Vec<String> {
@@ -105,74 +174,8 @@ impl Findings<'_> {
     }
 
     fn facts(&self) -> Vec<(&'static str, String)> {
-        let host = self.host;
-        let or_unknown = |text: &Option<String>| text.clone().unwrap_or("unknown".into());
-        let yes_no =
-            |flag: Option<bool>| flag.map_or("unknown", |set| if set { "yes" } else { "no" });
-        let unused = if host.pcid_unused {
-            ", but unused by this kernel"
-        } else {
-            ""
-        };
-        let pcid = match host.arch {
-            Arch::Aarch64 => "does not apply: arm64 has ASIDs".into(),
-            _ => format!(
-                "{}{unused}; INVPCID {}",
-                yes_no(host.pcid),
-                yes_no(host.invpcid)
-            ),
-        };
-        let reserved = host
-            .huge_pages
-            .reserved_pages
-            .map_or(String::new(), |pages| format!("; {pages} reserved"));
-        let online = if host.online_cpus.is_empty() {
-            "unknown".into()
-        } else {
-            host.online_cpus.len().to_string()
-        };
-        let mut facts = vec![
-            (
-                "KPTI",
-                format!("{}: {}", host.kpti.name(), host.kpti_evidence),
-            ),
-            ("PCID", pcid),
-            (
-                "CPU",
-                format!(
-                    "{} ({}), {online} online; affected by Meltdown: {}",
-                    or_unknown(&host.cpu.name),
-                    host.arch.name(),
-                    yes_no(host.meltdown_affected)
-                ),
-            ),
-            ("Kernel", or_unknown(&host.kernel)),
-            (
-                "Hypervisor",
-                host.hypervisor.clone().unwrap_or(
-                    if host.virtualized.is_some() {
-                        "none"
-                    } else {
-                        "no sign of one"
-                    }
-                    .into(),
-                ),
-            ),
-            (
-                "Huge pages",
-                format!(
-                    "transparent {}, defrag {}{reserved}",
-                    or_unknown(&host.huge_pages.transparent),
-                    or_unknown(&host.huge_pages.defrag)
-                ),
-            ),
-            ("Clock source", or_unknown(&host.clocksource)),
-            ("Profile", self.profile_origin.into()),
-        ];
-        facts.extend(
-            (!host.quiet_cpus.is_empty())
-                .then(|| ("Isolated CPUs", human::cpu_list(&host.quiet_cpus))),
-        );
+        let mut facts = host_facts(self.host);
+        facts.push(("Profile", self.profile_origin.into()));
         if let Some(profile) = self.profile {
             let shown = [
                 Entry::Null,

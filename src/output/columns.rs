@@ -49,6 +49,12 @@ pub struct Column {
     pub get: Getter,
 }
 
+impl PartialEq for Column {
+    fn eq(&self, other: &Self) -> bool {
+        self.key == other.key
+    }
+}
+
 impl Column {
     const fn number(
         key: &'static str,
@@ -169,8 +175,19 @@ fn members(row: &Row) -> Value {
 fn command(row: &Row) -> Cow<'_, str> {
     match row.process() {
         Some(process) if process.who.pid_is_hosts => format!("host:{}", process.who.title()).into(),
+        Some(process) if process.folded > 0 => format!("{} x{}", row.name(), process.folded).into(),
         _ => row.name(),
     }
+}
+
+fn user(row: &Row) -> Cow<'_, str> {
+    let launch = row.process().and_then(|process| process.launch.as_ref());
+    launch.map_or("-", |launch| &launch.user).into()
+}
+
+fn command_line(row: &Row) -> Cow<'_, str> {
+    let launch = row.process().and_then(|process| process.launch.as_ref());
+    launch.map_or("-", |launch| &launch.command_line).into()
 }
 
 fn short_cgroup(row: &Row) -> Cow<'_, str> {
@@ -188,7 +205,7 @@ fn top_syscalls(row: &Row) -> Cow<'_, str> {
         .map(|rate| (&rate.name, 100.0 * rate.per_s / all_per_s));
     shares
         .filter(|(_, pct)| *pct >= 0.5)
-        .map(|(name, pct)| format!("{name} {pct:.0}%"))
+        .map(|(name, pct)| format!("{name} {}%", human::share(pct)))
         .collect::<Vec<_>>()
         .join("  ")
         .into()
@@ -210,9 +227,9 @@ pub static TID: Column = Column::number("tid", "TID", 7, Count, id).help("A thre
 pub static THREAD: Column =
     Column::text("thread", "THREAD", 13, Row::name).help("A thread's name.");
 pub static COMMAND: Column = Column::text("name", "COMMAND", 15, command)
-    .help("The process's name, after its script, jar or main class if it is an interpreter. host: marks one outside this PID namespace, under the host's pid.");
-pub static GROUP: Column =
-    Column::text("group", "GROUP", 22, Row::name).help("A cgroup's short name, or a command name.");
+    .help("The process's name, after its script, jar or main class if it is an interpreter. host: marks one outside this PID namespace, under the host's pid. x900 marks the sum of so many faint or ended processes.");
+pub static GROUP: Column = Column::text("group", "GROUP", 22, Row::name)
+    .help("A service or container, after what tells it from its namesakes; or a command.");
 pub static SYSCALL: Column = Column::text("syscall", "SYSCALL", 20, Row::name)
     .help("Its name, or syscall_N for a number with none.");
 pub static CGROUP: Column = Column::text("cgroup", "CGROUP", 19, short_cgroup)
@@ -379,6 +396,11 @@ pub static VM_EXITS: Column = Column::number("vm_exits_per_s", "EXIT/s", 6, PerS
 pub static TOP_SYSCALLS: Column = Column::text("top_syscalls", "TOP SYSCALLS", 20, top_syscalls)
     .dispensable(2)
     .help("Its most frequent syscalls, as shares of its calls.");
+pub static USER: Column = Column::text("user", "USER", 8, user)
+    .dispensable(6)
+    .help("Whom it runs as. Only the live screen has it.");
+pub static COMMAND_LINE: Column = Column::text("command_line", "COMMAND LINE", 30, command_line)
+    .help("Only the live screen has it, since it can hold secrets.");
 pub static TOP_CALLER: Column = Column::text("top_caller", "TOP CALLER", 15, top_caller)
     .dispensable(1)
     .help("The process that makes this syscall most.");
@@ -425,7 +447,7 @@ pub fn all() -> impl Iterator<Item = &'static Column> {
         .chain(COUNTED)
         .chain(ESTIMATED)
         .chain(FOR_ALL_MITIGATIONS)
-        .chain([&VM_EXITS, &TOP_SYSCALLS, &TOP_CALLER])
+        .chain([&VM_EXITS, &TOP_SYSCALLS, &TOP_CALLER, &USER, &COMMAND_LINE])
 }
 
 /// The share of CPU time that ranks rows.
@@ -479,6 +501,21 @@ pub fn for_cpus(lead: Lead, total: &Row) -> Columns {
         &losses(lead, total),
     ]
     .concat()
+}
+
+/// The hardware counters' columns that have no figure.
+pub fn uncounted(columns: &[&'static Column], total: &Row) -> Columns {
+    let of_counters = [
+        &IPC,
+        &DTLB_WALK_TIME,
+        &ITLB_WALK_TIME,
+        &DTLB_WALKS,
+        &ITLB_WALKS,
+        &LLC,
+    ];
+    let mut uncounted = columns.to_vec();
+    uncounted.retain(|column| of_counters.contains(column) && column.value(total).is_err());
+    uncounted
 }
 
 pub fn for_processes(lead: Lead, total: &Row) -> Columns {

@@ -12,7 +12,7 @@ use crate::model::burdens::VmExits;
 use crate::model::host::Host;
 use crate::model::mitigation::{Active, Defences, Mitigation, Reach, Trigger};
 use crate::model::value::number;
-use crate::text::human::{count, percent, printable};
+use crate::text::human::{count, percent, printable, share};
 
 const NAME_WIDTH: usize = 19;
 const MOST_NAMED: usize = 5;
@@ -96,7 +96,7 @@ fn ranking_line(name: &str, figures: &str, paid_on: &str, payer: &str, width: us
 /// The command that pays most by some measure, with its share.
 fn top_payer(report: &Report, cost_of: impl Fn(&Row) -> Option<f64>) -> String {
     match report.top_payer(cost_of) {
-        Some((name, pct)) => format!("{} {pct:.0}%", shorten(&printable(name), 12)),
+        Some((name, pct)) => format!("{} {}%", shorten(&printable(&name), 12), share(pct)),
         None => String::new(),
     }
 }

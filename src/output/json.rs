@@ -5,7 +5,7 @@ use serde_json::{Map, Value as Json, json};
 
 use super::columns::{self, Column};
 use crate::analysis::advice::Advice;
-use crate::analysis::report::{Causes, Cost, MitigationCost, Probe, Report, Row, Subject};
+use crate::analysis::report::{Causes, Cost, MitigationCost, Probe, Process, Report, Row, Subject};
 use crate::cost::Estimate;
 use crate::model::host::Host;
 use crate::model::reason::Reason;
@@ -212,14 +212,23 @@ impl Fields {
     }
 }
 
+fn identity(process: &Process) -> Json {
+    let who = &process.who;
+    let mut identity = json!({ "pid": who.pid, "name": who.name });
+    if let Some(label) = &who.label {
+        identity["label"] = json!(label);
+    }
+    if process.folded > 0 {
+        identity["processes"] = process.folded.into();
+    }
+    identity["cgroup"] = json!(who.cgroup);
+    identity
+}
+
 fn process(row: &Row, total: &Fields, interval_s: f64) -> Option<Json> {
     let process = row.process()?;
     let who = &process.who;
-    let mut fields = Fields::of(
-        row,
-        &columns::COUNTED_FOR_PROCESSES,
-        json!({ "pid": who.pid, "name": who.name, "label": who.label, "cgroup": who.cgroup }),
-    );
+    let mut fields = Fields::of(row, &columns::COUNTED_FOR_PROCESSES, identity(process));
     if who.cgroup.is_none() {
         fields.unavailable.insert(
             "cgroup".into(),

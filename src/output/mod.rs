@@ -14,6 +14,7 @@ pub mod reasons;
 pub mod stacks;
 pub mod table;
 pub mod text;
+pub mod ticket;
 mod tlbstat;
 pub mod trial;
 pub mod verdict;

@@ -73,7 +73,7 @@ impl Plot {
             plot.marks.extend(tagged.map(|&point| Mark {
                 at: point,
                 text: curve_tag(at).into(),
-                style: Style::new().fg(color).bold(),
+                style: Style::new().bold(),
             }));
         }
         plot
@@ -140,11 +140,11 @@ pub fn curve_tag(at: usize) -> char {
     char::from(b'a' + (at % 26) as u8)
 }
 
-/// Beside the benchmark's curves, the published ones fade and the estimate's stand out.
+/// Beside the benchmark's curves, the published ones have no colour and the estimate's stand out.
 pub fn curve_color(curve: &Curve, all: &[Curve]) -> Color {
     let has_sweep = all.iter().any(|other| other.huge_pages.is_some());
     match (curve.origin, curve.tlb) {
-        (Origin::Estimated(Basis::Published), _) if has_sweep => Color::DarkGray,
+        (Origin::Estimated(Basis::Published), _) if has_sweep => Color::Reset,
         (Origin::Estimated(_), Tlb::Flushed) if has_sweep => Color::Red,
         (Origin::Estimated(_), Tlb::Kept) if has_sweep => Color::Blue,
         (_, tlb) => side_color(tlb, curve.huge_pages == Some(true)),
@@ -154,7 +154,7 @@ pub fn curve_color(curve: &Curve, all: &[Curve]) -> Color {
 pub fn side_color(tlb: Tlb, huge_pages: bool) -> Color {
     match (tlb, huge_pages) {
         (Tlb::Flushed, false) => Color::Magenta,
-        (Tlb::Flushed, true) => Color::Yellow,
+        (Tlb::Flushed, true) => Color::Reset,
         (Tlb::Kept, false) => Color::Cyan,
         (Tlb::Kept, true) => Color::Green,
     }

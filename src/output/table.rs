@@ -5,37 +5,38 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 use super::columns::{Column, Columns};
 use crate::analysis::report::Row;
 
+/// A last column of text is given this much more than its least, before the gaps are widened.
+const ROOM_FOR_LAST_TEXT: usize = 12;
+const WIDEST_NAME: usize = 40;
+
 pub struct Layout {
+    /// Each width takes in the gap before the column.
     pub columns: Vec<(&'static Column, usize)>,
+    gap: usize,
+    /// What a last column of text has beyond its least, or else what is unused.
+    spare: usize,
+}
+
+fn needed_width(columns: &Columns, gap: usize) -> usize {
+    columns.iter().map(|it| usize::from(it.width) + gap).sum()
 }
 
 impl Layout {
-    /// Drops the most dispensable columns until the rest fit; a last column of text takes what is left.
-    pub fn fit(mut columns: Columns, width: usize) -> Self {
-        let needed = |columns: &Columns, gap: usize| {
-            columns
-                .iter()
-                .map(|column| usize::from(column.width) + gap)
-                .sum::<usize>()
-        };
-        while needed(&columns, 1) > width {
-            let Some((at, _)) = columns
-                .iter()
-                .enumerate()
-                .filter(|(_, c)| c.dispensable > 0)
-                .max_by_key(|(_, c)| c.dispensable)
-            else {
-                break;
-            };
-            columns.remove(at);
+    /// Drops the most dispensable columns, but never `kept`, until the rest fit. A last column of
+    /// text takes what is left.
+    pub fn fit(mut columns: Columns, kept: Option<&Column>, width: usize) -> Self {
+        while needed_width(&columns, 1) > width {
+            let droppable = (0..columns.len())
+                .filter(|at| columns[*at].dispensable > 0 && Some(columns[*at]) != kept);
+            match droppable.max_by_key(|at| columns[*at].dispensable) {
+                Some(at) => drop(columns.remove(at)),
+                None => break,
+            }
         }
         let ends_in_text = columns.last().is_some_and(|column| column.is_text());
-        let gap = if needed(&columns, 2) + if ends_in_text { 12 } else { 0 } <= width {
-            2
-        } else {
-            1
-        };
-        let spare = width.saturating_sub(needed(&columns, gap));
+        let extra = if ends_in_text { ROOM_FOR_LAST_TEXT } else { 0 };
+        let gap = 1 + usize::from(needed_width(&columns, 2) + extra <= width);
+        let spare = width.saturating_sub(needed_width(&columns, gap));
         let mut columns: Vec<_> = columns
             .into_iter()
             .map(|column| (column, usize::from(column.width) + gap))
@@ -43,7 +44,29 @@ impl Layout {
         if let Some((_, width)) = columns.last_mut().filter(|_| ends_in_text) {
             *width += spare;
         }
-        Self { columns }
+        Self {
+            columns,
+            gap,
+            spare,
+        }
+    }
+
+    /// Gives spare room to the columns of names that would be cut in these rows.
+    pub fn widened_for(mut self, rows: &[&Row]) -> Self {
+        let Some(((last, last_width), others)) = self.columns.split_last_mut() else {
+            return self;
+        };
+        for (column, width) in others.iter_mut().filter(|(column, _)| column.is_text()) {
+            let longest = rows.iter().map(|row| column.cell(row).width()).max();
+            let wanted = longest.unwrap_or(0).min(WIDEST_NAME) + self.gap;
+            let more = wanted.saturating_sub(*width).min(self.spare);
+            *width += more;
+            self.spare -= more;
+            if last.is_text() {
+                *last_width -= more;
+            }
+        }
+        self
     }
 
     pub fn width(&self) -> usize {
@@ -62,24 +85,21 @@ impl Layout {
         let line: String = self
             .columns
             .iter()
-            .map(|(column, width)| align(column, &cell(column), *width))
+            .map(|(column, width)| self.align(column, &cell(column), *width))
             .collect();
         line.trim_end().into()
     }
-}
 
-/// One cell, with the gap before it. Text is cut to fit; a number never is.
-pub fn align(column: &Column, text: &str, width: usize) -> String {
-    if !column.is_text() || column.key == "cpu" {
-        return format!(" {text:>0$}", width - 1);
+    /// One cell, with the gap before it. Text is cut to fit; a number never is.
+    pub fn align(&self, column: &Column, text: &str, width: usize) -> String {
+        if !column.is_text() || column.key == "cpu" {
+            return format!(" {text:>0$}", width - 1);
+        }
+        let room = width - self.gap;
+        let text = shorten(text, room);
+        let padding = " ".repeat(room.saturating_sub(text.width()));
+        format!("{}{text}{padding}", " ".repeat(self.gap))
     }
-    let gap = (width - usize::from(column.width)).min(2);
-    let text = shorten(text, width - gap);
-    format!(
-        "{}{text}{}",
-        " ".repeat(gap),
-        " ".repeat((width - gap).saturating_sub(text.width()))
-    )
 }
 
 /// Cuts text to a display width: at a double space if there is one, so that a list loses whole items.

@@ -53,14 +53,14 @@ pub fn probe_phrase(probe: &Probe) -> String {
     if probe.source == Source::Proc {
         return phrase + " only";
     }
-    let _ = if probe.duty_pct < 99.95 {
-        write!(phrase, " duty {}%", percent(probe.duty_pct))
+    let how = if probe.duty_pct < 99.95 {
+        "sampling"
     } else {
-        write!(phrase, " duty 100%")
+        "counting"
     };
-    let _ = write!(phrase, " cost {}%", percent(probe.overhead_pct));
+    let _ = write!(phrase, " {how}, overhead {}%", percent(probe.overhead_pct));
     if probe.dropped > 0 {
-        let _ = write!(phrase, " dropped {}", human::count(probe.dropped as f64));
+        let _ = write!(phrase, ", dropped {}", human::count(probe.dropped as f64));
     }
     phrase
 }
@@ -148,7 +148,7 @@ impl Rows {
     ) -> String {
         let mut columns = columns::for_cpus(report.lead, &report.total);
         columns.retain(|column| per_cpu || column.key != columns::CPU.key);
-        let layout = Layout::fit(columns, WIDTH - 8);
+        let layout = Layout::fit(columns, None, WIDTH - 8);
         let (time, header) = (
             human::clock(report.end_unix_ms, utc_offset_s),
             format!("{:8}{}\n", "TIME", layout.header()),
@@ -176,10 +176,11 @@ impl Rows {
 }
 
 fn table<'a>(columns: columns::Columns, rows: impl Iterator<Item = &'a Row>) -> String {
-    let layout = Layout::fit(columns, WIDTH + 10);
+    let rows: Vec<&Row> = rows.collect();
+    let layout = Layout::fit(columns, None, WIDTH + 10).widened_for(&rows);
     [layout.header()]
         .into_iter()
-        .chain(rows.map(|row| layout.row(row)))
+        .chain(rows.iter().map(|row| layout.row(row)))
         .map(|line| line + "\n")
         .collect()
 }
@@ -193,7 +194,7 @@ pub fn command_summary(host: &Host, report: &Report, advice: &[Advice], top: usi
         &Verdict::new(host, report, advice).line(),
         WIDTH,
     ));
-    let processes = report.processes.len();
+    let processes: usize = report.processes.iter().map(Row::process_count).sum();
     let plural = if processes == 1 { "" } else { "es" };
     lines.push(format!(
         "{} elapsed, {processes} process{plural}, probe {}",
@@ -251,17 +252,22 @@ pub fn mitigations(items: &[MitigationCost], all: &Cost) -> String {
     text + &line("all together", all)
 }
 
+/// ` (saves about 3% of CPU time)`, or nothing.
+pub fn gain_phrase(advice: &Advice, lead: Lead) -> String {
+    let would = if lead.is_what_if() {
+        "with KPTI on, would save about"
+    } else {
+        "saves about"
+    };
+    advice.gain_cpu_pct.map_or(String::new(), |pct| {
+        format!(" ({would} {}% of CPU time)", percent(pct))
+    })
+}
+
 pub fn advice_lines(advice: &[Advice], lead: Lead, width: usize) -> Vec<String> {
     let mut lines = Vec::new();
     for (item, rank) in advice.iter().zip(1..) {
-        let would = if lead.is_what_if() {
-            "with KPTI on, would save about"
-        } else {
-            "saves about"
-        };
-        let gain = item.gain_cpu_pct.map_or(String::new(), |pct| {
-            format!(" ({would} {}% of CPU time)", percent(pct))
-        });
+        let gain = gain_phrase(item, lead);
         lines.extend(labelled(
             &format!("  {rank}."),
             5,

@@ -5,7 +5,7 @@ use crate::analysis::report::{Lead, Report, Severity};
 use crate::cost::Estimate;
 use crate::model::host::{Arch, Host, KptiState, Tlb};
 use crate::model::value::Quality;
-use crate::text::human::{percent, printable};
+use crate::text::human::{percent, printable, share};
 
 pub struct Verdict {
     pub cost: String,
@@ -18,7 +18,7 @@ impl Verdict {
     pub fn new(host: &Host, report: &Report, advice: &[Advice]) -> Self {
         let state = match host.kpti {
             KptiState::On => "KPTI is on",
-            KptiState::Off => "KPTI is off and costs 0",
+            KptiState::Off => "KPTI is off",
             KptiState::Unknown => "KPTI's state is unknown",
         };
         let plain = |cost: String| Self {
@@ -31,7 +31,7 @@ impl Verdict {
             Ok(estimate) => estimate,
             Err(why) => return plain(format!("{state}. No estimate: {why}.")),
         };
-        let Some(loss) = loss_with_range(estimate) else {
+        let Some(loss) = loss_of(estimate, " of throughput") else {
             let subject = report
                 .scope
                 .processes
@@ -40,7 +40,7 @@ impl Verdict {
             return plain(format!("{state}. {subject} is idle."));
         };
         let mut cost = match report.lead {
-            Lead::Today => format!("KPTI loss {loss}{}.", and_all(report)),
+            Lead::Today => format!("KPTI costs {loss}{}.", and_all(report)),
             Lead::Mitigations if host.kpti == KptiState::Off => {
                 format!(
                     "KPTI is off. Other mitigations cost {loss}{}.",
@@ -49,9 +49,12 @@ impl Verdict {
             }
             Lead::Mitigations => format!("All mitigations cost {loss}{}.", led_by(report)),
             Lead::WhatIf(_) if host.arch == Arch::Aarch64 => {
-                format!("{state}. What-if on: {loss}.")
+                format!("{state}. If on, it would cost {loss}.")
             }
-            Lead::WhatIf(tlb) => format!("{state}. What-if on: {loss} {}.", by_pcid(report, tlb)),
+            Lead::WhatIf(tlb) => format!(
+                "{state}. If on, it would cost {loss} {}.",
+                by_pcid(report, tlb)
+            ),
         };
         if report.lead.is_what_if() && report.total.mitigations.iter().any(|it| it.cost.is_err()) {
             cost += " Others are active, not priced.";
@@ -84,17 +87,18 @@ impl Verdict {
     }
 }
 
-/// `5.1% (3.9-9.6, calibrated)`, or `None` when idle.
+/// `5.1% (3.9-9.6%, calibrated)`, or `None` when idle.
 pub fn loss_with_range(estimate: &Estimate) -> Option<String> {
-    let (loss, basis) = (estimate.loss_pct?, estimate.basis.name());
+    loss_of(estimate, "")
+}
+
+fn loss_of(estimate: &Estimate, of_what: &str) -> Option<String> {
+    let loss = estimate.loss_pct?;
+    let [low, mid, high] = [loss.low, loss.mid, loss.high].map(percent);
+    let basis = estimate.basis.name();
     Some(match estimate.quality {
-        Quality::Partial => format!("at least {}% (partial, {basis})", percent(loss.low)),
-        _ => format!(
-            "{}% ({}-{}, {basis})",
-            percent(loss.mid),
-            percent(loss.low),
-            percent(loss.high)
-        ),
+        Quality::Partial => format!("at least {low}%{of_what} (partial, {basis})"),
+        _ => format!("{mid}%{of_what} ({low}-{high}%, {basis})"),
     })
 }
 
@@ -140,12 +144,12 @@ fn by_pcid(report: &Report, tlb: Tlb) -> String {
 
 fn payer(report: &Report) -> Option<String> {
     let (name, pct) = report.top_payer(|row| row.cost_cpu_pct(report.lead))?;
-    let verb = if report.lead.is_what_if() {
-        "would pay"
-    } else {
-        "pays"
+    let whose = match report.lead {
+        Lead::Today => "of KPTI's cost is",
+        Lead::Mitigations => "of that cost is",
+        Lead::WhatIf(_) => "of that cost would be",
     };
-    Some(format!("{} {verb} {pct:.0}%.", printable(name)))
+    Some(format!("{}% {whose} in {}.", share(pct), printable(&name)))
 }
 
 /// A what-if needs no cure. A glaring tax does, and it comes before the advice that clears KPTI.

@@ -45,6 +45,7 @@ pub fn write_processes(sample: &Sample, body: &mut Vec<u8>) -> Result<()> {
         let hugetlb_bytes = process.working_set.map_or(0, |set| set.hugetlb_bytes);
         let io_quality = code(&QUALITIES, &process.io_quality);
         put(body, (process.started, io_quality, hugetlb_bytes))?;
+        put(body, (process.folded, process.io_bytes_per_call))?;
     }
     Ok(())
 }
@@ -53,6 +54,7 @@ pub fn read_processes(body: &mut &[u8], sample: &mut Sample) -> Result<()> {
     for process in &mut sample.processes {
         let (started, io_quality, hugetlb_bytes) = take(body)?;
         process.started = started;
+        (process.folded, process.io_bytes_per_call) = take(body)?;
         process.io_quality = decode(&QUALITIES, io_quality)?;
         if let Some(set) = &mut process.working_set {
             set.hugetlb_bytes = hugetlb_bytes;

@@ -23,8 +23,17 @@ pub fn percent(value: f64) -> String {
         0.0 => "0".into(),
         v if v < 0.005 => "<.01".into(),
         v if v < 0.095 => format!("{value:.2}"),
-        v if v < 9.95 => format!("{value:.1}"),
+        v if v < 9.95 || (99.5..99.95).contains(&v) => format!("{value:.1}"),
         _ => format!("{value:.0}"),
+    }
+}
+
+/// A part of a whole in whole percent. Only the whole is 100, and only nothing is 0.
+pub fn share(pct: f64) -> String {
+    match pct {
+        pct if pct > 0.0 && pct < 0.5 => "<1".into(),
+        pct if (99.5..99.95).contains(&pct) => "99".into(),
+        _ => format!("{pct:.0}"),
     }
 }
 
@@ -144,9 +153,10 @@ mod tests {
     #[test]
     fn a_small_share_is_not_shown_as_zero() {
         assert_eq!(
-            [0.0, 0.001, 0.04, 5.12, 81.4].map(percent),
-            ["0", "<.01", "0.04", "5.1", "81"]
+            [0.0, 0.001, 0.04, 5.12, 81.4, 99.6].map(percent),
+            ["0", "<.01", "0.04", "5.1", "81", "99.6"]
         );
+        assert_eq!([0.2, 99.6, 100.0].map(share), ["<1", "99", "100"]);
     }
 
     #[test]

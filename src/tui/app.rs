@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use ratatui::layout::Rect;
 
+use super::averages::{self, Cumulative, Judgement, Period};
 use super::demo::Demo;
+use super::launches::Launches;
 use super::listing::{Listing, Topic};
 use super::stacks::Stacks;
 use super::timeline::{Point, Timeline};
-use crate::analysis::advice::{self, Advice, TrendPoint};
+use crate::analysis::advice::{self, TrendPoint};
 use crate::analysis::report::{Report, Row};
 use crate::cost::CostModel;
 use crate::model::chosen::Chosen;
@@ -20,6 +22,9 @@ use crate::model::status::SourceStatus;
 use crate::model::value::number;
 use crate::output::columns::Column;
 use crate::record::profiles::Choice;
+
+/// At short intervals, summing ten seconds at each would take long.
+const JUDGE_EVERY_MS: u64 = 900;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum View {
@@ -44,6 +49,13 @@ impl View {
         Self::Stacks,
         Self::Costs,
     ];
+
+    pub fn has_list(self) -> bool {
+        matches!(
+            self,
+            Self::Overview | Self::Cpus | Self::Processes | Self::Syscalls
+        )
+    }
 
     pub fn title(self) -> &'static str {
         match self {
@@ -79,8 +91,13 @@ pub enum Effect {
 pub enum Mode {
     Normal,
     Filter,
+    /// What has been typed of a new interval.
+    Interval(String),
     Help,
-    Confirm { question: String, effect: Effect },
+    Confirm {
+        question: String,
+        effect: Effect,
+    },
 }
 
 pub struct Calibration {
@@ -90,8 +107,11 @@ pub struct Calibration {
 
 pub struct Shown {
     pub number: usize,
+    /// Of the chosen period.
     pub report: Rc<Report>,
-    pub advice: Vec<Advice>,
+    /// The length of the one sample.
+    pub interval_s: f64,
+    pub judgement: Rc<Judgement>,
 }
 
 /// What the last frame drew where, for the mouse and for keys that depend on what fitted.
@@ -113,6 +133,11 @@ pub struct App {
     pub sources: Option<Vec<SourceStatus>>,
     pub timeline: Timeline,
     pub shown: Option<Shown>,
+    pub period: Period,
+    since_start: Cumulative,
+    launches: Launches,
+    /// When the held judgement was last compared with a fresh one.
+    judged_unix_ms: u64,
     pub paused: bool,
     /// KPTI and the sum of all mitigations have changed places as what leads.
     pub has_other_lead: bool,
@@ -145,6 +170,10 @@ impl App {
             sources: None,
             timeline,
             shown: None,
+            period: Period::Now,
+            since_start: Cumulative::starting_at(0),
+            launches: Launches::default(),
+            judged_unix_ms: 0,
             paused: false,
             has_other_lead: false,
             interval,
@@ -235,6 +264,10 @@ impl App {
             Ok(number) => number,
             Err(error) => return self.fail(&error),
         };
+        self.launches.remember(number, sample);
+        if let Err(error) = self.since_start.advance(&mut self.timeline, number) {
+            self.fail(&error);
+        }
         self.model.demo = self.demo.as_ref().and_then(Demo::for_model);
         let report = self.report_of(sample);
         self.note_demo_walks(&report);
@@ -276,7 +309,8 @@ impl App {
                 continue;
             }
             match self.timeline.sample(number) {
-                Ok(sample) => {
+                Ok(mut sample) => {
+                    self.launches.restore(&mut sample);
                     let report = self.report_of(&sample);
                     self.timeline
                         .points
@@ -292,17 +326,73 @@ impl App {
         self.timeline.forget_points_far_from(wanted);
     }
 
-    fn present(&mut self, number: usize, report: Report) {
-        let recent = self
-            .timeline
-            .points
-            .range((number + 1).saturating_sub(advice::TREND_LENGTH)..=number);
-        let trend: Vec<TrendPoint> = recent.filter_map(|(_, point)| point.trend).collect();
+    fn present(&mut self, number: usize, latest: Report) {
+        let interval_s = latest.interval_s;
+        let report = match self.period {
+            Period::Now => latest,
+            period => match self.average(period, number) {
+                Some(average) => Report {
+                    threads: latest.threads,
+                    ..average
+                },
+                None => latest,
+            },
+        };
         self.shown = Some(Shown {
             number,
-            advice: advice::advise(&self.host, Some(&report), &trend),
+            interval_s,
+            judgement: self.judgement(number, &report),
             report: Rc::new(report),
         });
+    }
+
+    /// `None` if a sample of it can't be read.
+    fn average(&mut self, period: Period, last: usize) -> Option<Report> {
+        let sum = match period {
+            Period::SinceStart => self.since_start.up_to(&mut self.timeline, last),
+            _ => averages::recent(&mut self.timeline, last),
+        };
+        let mut sum = sum.map_err(|error| self.fail(&error)).ok()?;
+        self.launches.restore(&mut sum);
+        Some(self.report_of(&sum))
+    }
+
+    /// While the tables show single intervals, it is of the last ten seconds, and is kept as long as
+    /// it stays true. The demo's must follow its keys.
+    fn judgement(&mut self, number: usize, shown: &Report) -> Rc<Judgement> {
+        if self.period != Period::Now || self.demo.is_some() {
+            return self.judge(number, shown.clone());
+        }
+        let last = self.shown.as_ref();
+        let held = last
+            .filter(|last| last.number + 1 == number && !self.paused)
+            .map(|last| last.judgement.clone());
+        let is_due = shown.end_unix_ms.abs_diff(self.judged_unix_ms) >= JUDGE_EVERY_MS;
+        if let Some(held) = held.clone().filter(|_| !is_due) {
+            return held;
+        }
+        self.judged_unix_ms = shown.end_unix_ms;
+        let recent = self.average(Period::Recent, number);
+        let fresh = self.judge(number, recent.unwrap_or_else(|| shown.clone()));
+        held.filter(|held| held.agrees_with(&fresh))
+            .unwrap_or(fresh)
+    }
+
+    fn judge(&self, number: usize, report: Report) -> Rc<Judgement> {
+        let first = (number + 1).saturating_sub(advice::TREND_LENGTH);
+        let recent = self.timeline.points.range(first..=number);
+        let trend: Vec<TrendPoint> = recent.filter_map(|(_, point)| point.trend).collect();
+        Rc::new(Judgement {
+            advice: advice::advise(&self.host, Some(&report), &trend),
+            report,
+        })
+    }
+
+    pub fn show_period(&mut self, period: Period) {
+        self.period = period;
+        if let Some(number) = self.shown.as_ref().map(|shown| shown.number) {
+            self.go_to(number);
+        }
     }
 
     /// In replay, shows the capture that was under way at the sample on the screen.

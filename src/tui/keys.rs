@@ -1,4 +1,4 @@
-//! What each key and mouse action does.
+//! Turns keys and clicks into changes of the screen's state. `bindings` says which key does what.
 
 use std::time::Duration;
 
@@ -8,75 +8,60 @@ use crossterm::event::{
 use ratatui::layout::Position;
 
 use super::app::{App, Effect, Mode, View};
+use super::bindings::{self, Action};
 use super::demo::Demo;
 use super::listing::{Listing, Topic};
 use crate::analysis::report::GroupBy;
 use crate::bench::load::Point;
+use crate::output::columns::Column;
 use crate::text::human::{bytes, printable, seconds};
+use crate::text::parse;
 
 const INTERVALS_MS: [u64; 9] = [100, 250, 500, 1000, 2000, 3000, 5000, 10_000, 30_000];
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 const MOST_DEPTH: usize = 8;
 const LONGEST_FILTER: usize = 40;
-const LIVE_ONLY: &str = "That needs a live host; this is a recording.";
+const LONG_STEP: usize = 60;
 
-/// For the help screen.
-pub const KEYS: &[(&str, &str)] = &[
-    (
-        "1-8, Tab",
-        "choose a view; 7 captures the selected process's stacks",
-    ),
-    (
-        "Up Down j k",
-        "move; also PgUp, PgDn, Home, End and the mouse",
-    ),
-    (
-        "Enter, Esc",
-        "open a process, a group, or a syscall's callers or code; go back",
-    ),
-    ("/", "filter by name, pid or cgroup"),
-    ("s < >, r", "sort by the next or the last column; reverse"),
-    ("g", "group processes by cgroup, by command, or not at all"),
-    (
-        "i",
-        "rank and chart by all mitigations, or by KPTI (if off, its what-if)",
-    ),
-    ("Space", "pause or play"),
-    (
-        "Left Right",
-        "step through history; with Shift, 60 samples at a time",
-    ),
-    ("p", "jump to the peak"),
-    (
-        "+ -",
-        "lengthen or shorten the interval; in replay, change speed",
-    ),
-    ("S", "save the history as a recording"),
-    ("b", "calibrate on this host (asks first)"),
-    (
-        "w",
-        "measure the selected process's working set (asks first)",
-    ),
-    ("c", "Curve view: show the next working set's curves"),
-    (
-        "d, f h [ ] { }",
-        "Curve view: start or stop the demo; switch flushing and huge pages; change its rate and working set",
-    ),
-    (
-        "c, m, K, a",
-        "Stacks view: capture again; by another measure; with kernel frames; of all syscalls, then all processes",
-    ),
-    (
-        "f, Enter, /, n, e",
-        "Stacks view: go to the flame graph, and move with the arrows; zoom; search; next match; save as SVG",
-    ),
-    ("Ctrl-L, Ctrl-Z", "repaint; suspend"),
-    ("q, Ctrl-C", "quit"),
-];
+/// A key as the table of bindings names it.
+fn name_of(key: KeyEvent) -> String {
+    let is_shifted = key.modifiers.contains(KeyModifiers::SHIFT);
+    match key.code {
+        KeyCode::Char(letter) if key.modifiers.contains(KeyModifiers::CONTROL) => match letter {
+            'h' => "Backspace".into(),
+            'j' => "Enter".into(),
+            _ => format!("Ctrl-{}", letter.to_ascii_uppercase()),
+        },
+        KeyCode::Char(' ') => "Space".into(),
+        KeyCode::Char(letter) => letter.into(),
+        KeyCode::F(number) => format!("F{number}"),
+        KeyCode::PageUp => "PgUp".into(),
+        KeyCode::PageDown => "PgDn".into(),
+        KeyCode::Left | KeyCode::Right if is_shifted => format!("Shift-{:?}", key.code),
+        code => format!("{code:?}"),
+    }
+}
+
+fn type_into(text: &mut String, key: &str) {
+    match key {
+        "Backspace" => drop(text.pop()),
+        _ if text.len() >= LONGEST_FILTER => {}
+        "Space" => text.push(' '),
+        _ if key.chars().count() == 1 => text.push_str(key),
+        _ => {}
+    }
+}
 
 impl App {
     pub fn handle(&mut self, event: Event) -> Option<Effect> {
         let effect = match event {
-            Event::Key(key) if key.kind != KeyEventKind::Release => self.press(key),
+            Event::Key(key) if key.kind != KeyEventKind::Release => {
+                // Esc and a key typed right after it arrive as that key with Alt.
+                if key.modifiers.contains(KeyModifiers::ALT) {
+                    self.press("Esc");
+                }
+                self.press(&name_of(key))
+            }
             Event::Mouse(mouse) => {
                 self.point(mouse);
                 None
@@ -87,76 +72,87 @@ impl App {
         effect
     }
 
-    fn press(&mut self, key: KeyEvent) -> Option<Effect> {
+    fn press(&mut self, key: &str) -> Option<Effect> {
         self.notice = None;
-        let code = match (key.code, key.modifiers.contains(KeyModifiers::CONTROL)) {
-            (KeyCode::Char('c'), true) => return Some(Effect::Quit),
-            (KeyCode::Char('z'), true) => return Some(Effect::Suspend),
-            (KeyCode::Char('l'), true) => return Some(Effect::Repaint),
-            (KeyCode::Char('h'), true) => KeyCode::Backspace,
-            (KeyCode::Char('j'), true) => KeyCode::Enter,
-            (KeyCode::Char(_), true) => return None,
-            (code, _) => code,
-        };
-        // Esc and a key typed right after it arrive as that key with Alt.
-        if key.modifiers.contains(KeyModifiers::ALT) {
-            self.press(KeyCode::Esc.into());
+        if key.starts_with("Ctrl-") {
+            return self.obey(key);
         }
-        match (std::mem::replace(&mut self.mode, Mode::Normal), code) {
-            (Mode::Filter, _) => self.edit_filter(code),
-            (_, KeyCode::Char('q')) => return Some(Effect::Quit),
-            (Mode::Confirm { effect, .. }, KeyCode::Char('y' | 'Y') | KeyCode::Enter) => {
-                return Some(effect);
-            }
+        match (std::mem::replace(&mut self.mode, Mode::Normal), key) {
+            (Mode::Filter, _) => self.edit_filter(key),
+            (Mode::Interval(typed), _) => return self.edit_interval(typed, key),
+            (Mode::Normal, _) | (_, "q") => return self.obey(key),
+            (Mode::Confirm { effect, .. }, "y" | "Y" | "Enter") => return Some(effect),
             (Mode::Confirm { .. }, _) => {}
-            (Mode::Help, _) => {
+            (Mode::Help, _) if self.lines_for(key).is_some() => {
                 self.mode = Mode::Help;
-                if !self.navigate(code) {
-                    (self.mode, self.text_scroll) = (Mode::Normal, 0);
-                    return matches!(code, KeyCode::Char('1'..='8'))
-                        .then(|| self.command(code, false))
-                        .flatten();
-                }
+                self.move_by_key(key);
             }
-            (Mode::Normal, _) if self.navigate(code) => {}
-            (Mode::Normal, _) => {
-                return self.command(code, key.modifiers.contains(KeyModifiers::SHIFT));
+            (Mode::Help, _) => {
+                self.text_scroll = 0;
+                if key.parse::<u8>().is_ok() {
+                    return self.obey(key);
+                }
             }
         }
         None
     }
 
-    fn edit_filter(&mut self, code: KeyCode) {
+    fn obey(&mut self, key: &str) -> Option<Effect> {
+        match bindings::find(self, key)?.action {
+            Action::Ask(ask) => ask(self, key),
+            Action::Change(change) => {
+                change(self, key);
+                None
+            }
+        }
+    }
+
+    fn edit_interval(&mut self, mut typed: String, key: &str) -> Option<Effect> {
+        match (key, parse::duration(&typed)) {
+            ("Esc", _) => {}
+            ("Enter", _) if typed.is_empty() => {}
+            ("Enter", Ok(interval)) => return self.set_interval(interval.max(SHORTEST_INTERVAL)),
+            ("Enter", Err(why)) => self.notice = Some(format!("That is no interval: {why}.")),
+            _ => {
+                type_into(&mut typed, key);
+                self.mode = Mode::Interval(typed);
+            }
+        }
+        None
+    }
+
+    fn edit_filter(&mut self, key: &str) {
         let is_search = self.view == View::Stacks;
         let filter = if is_search {
             &mut self.stacks.search
         } else {
             &mut self.listing_mut().filter
         };
-        match code {
-            KeyCode::Enter if is_search => return self.stacks.go_to_next_match(),
-            KeyCode::Enter => return,
-            KeyCode::Esc => return filter.clear(),
-            KeyCode::Backspace => drop(filter.pop()),
-            KeyCode::Char(c) if filter.len() < LONGEST_FILTER => filter.push(c),
-            _ => {}
+        match key {
+            "Enter" if is_search => return self.stacks.go_to_next_match(),
+            "Enter" => return,
+            "Esc" => return filter.clear(),
+            _ => type_into(filter, key),
         }
         self.mode = Mode::Filter;
     }
 
-    /// Returns whether the key was one that moves.
-    fn navigate(&mut self, code: KeyCode) -> bool {
+    /// How far a key moves, if it is one that does.
+    fn lines_for(&self, key: &str) -> Option<isize> {
         let page = self.drawn.rows.height.max(2) as isize - 1;
-        self.move_by(match code {
-            KeyCode::Up | KeyCode::Char('k') => -1,
-            KeyCode::Down | KeyCode::Char('j') => 1,
-            KeyCode::PageUp => -page,
-            KeyCode::PageDown => page,
-            KeyCode::Home => isize::MIN,
-            KeyCode::End => isize::MAX,
-            _ => return false,
-        });
-        true
+        Some(match key {
+            "Up" | "k" => -1,
+            "Down" | "j" => 1,
+            "PgUp" => -page,
+            "PgDn" => page,
+            "Home" => isize::MIN,
+            "End" => isize::MAX,
+            _ => return None,
+        })
+    }
+
+    pub(super) fn move_by_key(&mut self, key: &str) {
+        self.move_by(self.lines_for(key).unwrap_or(0));
     }
 
     fn move_by(&mut self, lines: isize) {
@@ -172,85 +168,59 @@ impl App {
         }
     }
 
-    fn command(&mut self, code: KeyCode, shifted: bool) -> Option<Effect> {
-        let stride = if shifted { 60 } else { 1 };
-        let has_table = !matches!(
-            self.view,
-            View::Curve | View::Host | View::Stacks | View::Costs
-        );
-        if self.view == View::Stacks
-            && let Some(effect) = self.stack_command(code)
-        {
-            return effect;
+    pub(super) fn open_help(&mut self) {
+        self.mode = Mode::Help;
+        self.text_scroll = 0;
+    }
+
+    pub(super) fn refuse_in_replay(&mut self) {
+        self.notice = Some("That needs a live host; this is a recording.".into());
+    }
+
+    pub(super) fn ask_to_calibrate(&mut self) {
+        if self.calibration.is_none() {
+            self.mode = Mode::Confirm {
+                question: "Calibrate now? It keeps one CPU busy for about 8 s, and holds the live \
+                           figures."
+                    .into(),
+                effect: Effect::Calibrate,
+            };
         }
-        match code {
-            KeyCode::Char('7') if has_table => self.open_stacks(None),
-            KeyCode::Char('c') if self.focus().is_some() && has_table => {
-                self.recapture_opened_process()
-            }
-            KeyCode::Char(digit @ '1'..='8') => self.open_view(digit as usize - '1' as usize),
-            KeyCode::Tab => self.open_view(self.view as usize + 1),
-            KeyCode::BackTab => self.open_view(self.view as usize + View::ALL.len() - 1),
-            KeyCode::Char('?') | KeyCode::F(1) => (self.mode, self.text_scroll) = (Mode::Help, 0),
-            KeyCode::Esc if self.calibration.is_some() => return Some(Effect::StopCalibrating),
-            KeyCode::Esc | KeyCode::Backspace => self.go_back(),
-            KeyCode::Enter if has_table => self.drill_down(),
-            KeyCode::Char('/') if has_table => self.mode = Mode::Filter,
-            KeyCode::Char('s' | '>') if has_table => self.sort_by_neighbour(1),
-            KeyCode::Char('<') if has_table => self.sort_by_neighbour(-1),
-            KeyCode::Char('r') if has_table => self.listing_mut().reversed ^= true,
-            KeyCode::Char('g') => self.next_grouping(),
-            KeyCode::Char('i') => self.swap_lead(),
-            KeyCode::Char(' ') => self.toggle_pause(),
-            KeyCode::Left | KeyCode::Char(',') => self.step(|now| Some(now.saturating_sub(stride))),
-            KeyCode::Right | KeyCode::Char('.') => self.step(|now| Some(now + stride)),
-            KeyCode::Char('p') => {
-                let peak = self.timeline.peak();
-                self.step(|_| peak);
-            }
-            KeyCode::Char('+' | '=') => return self.change_pace(true),
-            KeyCode::Char('-' | '_') => return self.change_pace(false),
-            KeyCode::Char('c') if self.view == View::Curve => {
-                self.curve_choice = self.curve_choice.wrapping_add(1)
-            }
-            KeyCode::Char('b' | 'w' | 'S' | 'd') if !self.timeline.is_live() => {
-                self.notice = Some(LIVE_ONLY.into())
-            }
-            KeyCode::Char('S') => return Some(Effect::SaveHistory),
-            KeyCode::Char('b') if self.calibration.is_none() => {
-                let question = "Calibrate now? It keeps one CPU busy for about 8 s, and holds the live figures.".into();
-                self.mode = Mode::Confirm {
-                    question,
-                    effect: Effect::Calibrate,
-                };
-            }
-            KeyCode::Char('w') => self.ask_working_set(),
-            KeyCode::Char(key) if self.view == View::Curve && self.calibration.is_none() => {
-                return self.steer_demo(key);
-            }
-            _ => {}
-        }
-        None
+    }
+
+    pub(super) fn open_view_by_key(&mut self, key: &str) {
+        let now = self.view as usize;
+        self.open_view(match key.parse::<usize>() {
+            Ok(number) => number - 1,
+            Err(_) if key == "Tab" => now + 1,
+            Err(_) => now + View::ALL.len() - 1,
+        });
     }
 
     fn open_view(&mut self, number: usize) {
         if self.view != View::Stacks {
             self.view_before_stacks = self.view;
         }
-        (self.view, self.text_scroll) = (View::ALL[number % View::ALL.len()], 0);
+        self.view = View::ALL[number % View::ALL.len()];
+        self.text_scroll = 0;
     }
 
-    fn go_back(&mut self) {
-        if !std::mem::take(&mut self.listing_mut().filter).is_empty() {
-            return;
+    pub(super) fn go_back(&mut self) -> Option<Effect> {
+        if self.calibration.is_some() {
+            return Some(Effect::StopCalibrating);
         }
-        match self.stack().len() {
-            1 => (self.listing_mut().selected, self.listing_mut().position) = (None, 0),
-            _ => drop(self.stack().pop()),
+        if !self.listing().filter.is_empty() {
+            self.listing_mut().filter.clear();
+        } else if self.stack().len() > 1 {
+            self.stack().pop();
+        } else {
+            self.listing_mut().selected = None;
+            self.listing_mut().position = 0;
         }
+        None
     }
 
-    fn drill_down(&mut self) {
+    pub(super) fn drill_down(&mut self) {
         let Some(report) = self.report() else { return };
         let rows = self.listing().rows(&report);
         let Some(position) = self.listing_mut().locate(&rows) else {
@@ -274,7 +244,7 @@ impl App {
         }
     }
 
-    fn sort_by_neighbour(&mut self, step: isize) {
+    pub(super) fn sort_by_neighbour(&mut self, step: isize) {
         let Some(report) = self.report() else { return };
         let shown: Vec<_> = self
             .drawn
@@ -294,7 +264,16 @@ impl App {
         }
     }
 
-    fn next_grouping(&mut self) {
+    /// Sorts by whichever of these the list has.
+    pub(super) fn sort_by_any_of(&mut self, wanted: &[&'static Column]) {
+        let Some(report) = self.report() else { return };
+        let columns = self.listing().columns(&report);
+        if let Some(column) = wanted.iter().find(|column| columns.contains(column)) {
+            self.listing_mut().sort_by(column, false);
+        }
+    }
+
+    pub(super) fn next_grouping(&mut self) {
         if self.view != View::Overview {
             self.view = View::Processes;
         }
@@ -306,7 +285,7 @@ impl App {
         *self.stack() = vec![Listing::new(topic)];
     }
 
-    fn toggle_pause(&mut self) {
+    pub(super) fn toggle_pause(&mut self) {
         self.paused ^= true;
         let at_end = self
             .shown
@@ -319,6 +298,24 @@ impl App {
         }
     }
 
+    pub(super) fn step_by_key(&mut self, key: &str) {
+        let stride = if key.starts_with("Shift-") {
+            LONG_STEP
+        } else {
+            1
+        };
+        if key.ends_with("Left") || key == "," {
+            self.step(|now| Some(now.saturating_sub(stride)));
+        } else {
+            self.step(|now| Some(now + stride));
+        }
+    }
+
+    pub(super) fn go_to_peak(&mut self) {
+        let peak = self.timeline.peak(&self.host, &self.model);
+        self.step(|_| peak);
+    }
+
     fn step(&mut self, to: impl FnOnce(usize) -> Option<usize>) {
         if let Some(number) = self.shown.as_ref().and_then(|shown| to(shown.number)) {
             self.paused = true;
@@ -326,7 +323,7 @@ impl App {
         }
     }
 
-    fn change_pace(&mut self, more: bool) -> Option<Effect> {
+    pub(super) fn change_pace(&mut self, more: bool) -> Option<Effect> {
         if !self.timeline.is_live() {
             self.replay_speed =
                 (self.replay_speed * if more { 2.0 } else { 0.5 }).clamp(0.25, 64.0);
@@ -338,7 +335,11 @@ impl App {
         } else {
             choices.rfind(|choice| *choice < self.interval)
         };
-        self.interval = next.unwrap_or(self.interval);
+        self.set_interval(next.unwrap_or(self.interval))
+    }
+
+    fn set_interval(&mut self, interval: Duration) -> Option<Effect> {
+        self.interval = interval;
         self.notice = Some(format!(
             "The interval is {}.",
             seconds(self.interval.as_secs_f64())
@@ -346,12 +347,12 @@ impl App {
         Some(Effect::IntervalChanged)
     }
 
-    fn ask_working_set(&mut self) {
+    pub(super) fn ask_working_set(&mut self) {
         let row = self.chosen_row();
         let measurable = row
             .as_ref()
             .and_then(|row| row.process())
-            .filter(|p| !p.exited && !p.who.kernel_thread && !p.who.pid_is_hosts);
+            .filter(|p| !p.exited && p.who.pid != 0 && !p.who.kernel_thread && !p.who.pid_is_hosts);
         let Some(process) = measurable else {
             return self.notice = Some("Select a running process first.".into());
         };
@@ -362,7 +363,7 @@ impl App {
             });
         let question = format!(
             "Measure the working set of {} (pid {}, {size})? Walking its pages stalls it briefly, more so if it is large, and misleads page reclaim for a while.",
-            printable(&process.who.name),
+            printable(&process.who.title()),
             process.who.pid
         );
         self.mode = Mode::Confirm {
@@ -371,19 +372,23 @@ impl App {
         };
     }
 
-    fn steer_demo(&mut self, key: char) -> Option<Effect> {
+    pub(super) fn toggle_demo(&mut self) -> Option<Effect> {
+        if !self.timeline.is_live() {
+            self.refuse_in_replay();
+            return None;
+        }
+        self.demo = self.demo.take().xor(Some(Demo::new()));
+        Some(Effect::DemoChanged)
+    }
+
+    pub(super) fn steer_demo(&mut self, key: &str) -> Option<Effect> {
         let change: fn(&mut Point) = match key {
-            'd' => {
-                self.demo = self.demo.take().xor(Some(Demo::new()));
-                return Some(Effect::DemoChanged);
-            }
-            'f' => |point| point.flush ^= true,
-            'h' => |point| point.huge_pages ^= true,
-            ']' => |point| point.syscalls_per_s *= 2.0,
-            '[' => |point| point.syscalls_per_s /= 2.0,
-            '}' => |point| point.working_set_bytes *= 4,
-            '{' => |point| point.working_set_bytes /= 4,
-            _ => return None,
+            "f" => |point| point.flush ^= true,
+            "h" => |point| point.huge_pages ^= true,
+            "]" => |point| point.syscalls_per_s *= 2.0,
+            "[" => |point| point.syscalls_per_s /= 2.0,
+            "}" => |point| point.working_set_bytes *= 4,
+            _ => |point| point.working_set_bytes /= 4,
         };
         self.demo.as_mut()?.change(change);
         Some(Effect::DemoChanged)

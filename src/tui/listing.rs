@@ -27,7 +27,7 @@ pub enum RowKey {
 
 impl RowKey {
     pub fn of(row: &Row) -> Self {
-        row.process().map_or_else(
+        row.process().filter(|it| it.folded == 0).map_or_else(
             || Self::Name(row.name().into_owned()),
             |process| Self::Pid(process.who.pid),
         )
@@ -41,6 +41,7 @@ pub struct Listing {
     /// `None` is the report's own order: by cost, or for CPUs by number.
     pub sort: Option<&'static Column>,
     pub reversed: bool,
+    pub shows_launch: bool,
     /// `None` until the user moves, so the top row stays selected.
     pub selected: Option<RowKey>,
     pub position: usize,
@@ -54,6 +55,7 @@ impl Listing {
             filter: String::new(),
             sort: None,
             reversed: false,
+            shows_launch: false,
             selected: None,
             position: 0,
             scroll: 0,
@@ -64,7 +66,13 @@ impl Listing {
         let (lead, total) = (report.lead, &report.total);
         let rates = [&columns::SYSCALLS, columns::ranking(lead)];
         match self.topic {
-            Topic::Cpus => columns::for_cpus(lead, total),
+            Topic::Cpus => cpu_columns(report),
+            Topic::Processes | Topic::Members(..) if self.shows_launch => [
+                &[&columns::PID, &columns::USER, &columns::CPU_TIME][..],
+                &rates,
+                &[&columns::COMMAND_LINE],
+            ]
+            .concat(),
             Topic::Processes | Topic::Members(..) => columns::for_processes(lead, total),
             Topic::Groups(_) => columns::for_groups(lead, total),
             Topic::Syscalls => [
@@ -141,6 +149,7 @@ impl Listing {
         *self = Self {
             sort: Some(column),
             reversed,
+            shows_launch: self.shows_launch,
             filter: std::mem::take(&mut self.filter),
             ..Self::new(self.topic.clone())
         };
@@ -149,7 +158,9 @@ impl Listing {
     /// What Enter opens on a row.
     pub fn topic_under(&self, row: &Row) -> Option<Topic> {
         match (&row.subject, &self.topic) {
-            (Subject::Process(process), _) => Some(Topic::SyscallsOf(process.who.pid)),
+            (Subject::Process(process), _) if process.folded == 0 => {
+                Some(Topic::SyscallsOf(process.who.pid))
+            }
             (Subject::Group { key, .. }, _) => Some(Topic::Members(key.clone())),
             (Subject::Syscall { name, .. }, _) => Some(Topic::CallersOf(name.to_string())),
             _ => None,
@@ -157,21 +168,27 @@ impl Listing {
     }
 }
 
+/// Those with no figure are left out, and a line says why.
+pub fn cpu_columns(report: &Report) -> Columns {
+    let mut shown = columns::for_cpus(report.lead, &report.total);
+    let uncounted = columns::uncounted(&shown, &report.total);
+    shown.retain(|column| !uncounted.contains(column));
+    shown
+}
+
 fn searched_text(row: &Row) -> Cow<'_, str> {
-    match row.process() {
-        Some(process) => {
-            let who = &process.who;
-            format!(
-                "{} {} {} {}",
-                who.pid,
-                who.title(),
-                who.cgroup.as_deref().unwrap_or_default(),
-                columns::CGROUP.cell(row)
-            )
-            .into()
-        }
-        None => row.name(),
-    }
+    let Some(process) = row.process() else {
+        return row.name();
+    };
+    let path = process.who.cgroup.as_deref().unwrap_or_default();
+    let shown = [
+        &columns::PID,
+        &columns::COMMAND,
+        &columns::CGROUP,
+        &columns::USER,
+        &columns::COMMAND_LINE,
+    ];
+    format!("{} {path}", shown.map(|column| column.cell(row)).join(" ")).into()
 }
 
 /// Text from A to Z; numbers from high to low, with the missing last.

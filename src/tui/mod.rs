@@ -1,9 +1,12 @@
 //! The screen. `App` holds its state and turns keys into `Effect`s; `session` carries them out.
 
 mod app;
+mod averages;
+mod bindings;
 mod demo;
 mod jobs;
 mod keys;
+mod launches;
 mod listing;
 mod session;
 mod stack_keys;

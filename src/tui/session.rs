@@ -256,7 +256,7 @@ impl Session {
             .as_ref()
             .filter(|_| self.settings.is_none() && !self.app.paused)?;
         Some(Duration::from_secs_f64(
-            (shown.report.interval_s.min(5.0) / self.app.replay_speed).max(0.01),
+            (shown.interval_s.min(5.0) / self.app.replay_speed).max(0.01),
         ))
     }
 

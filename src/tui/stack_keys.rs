@@ -1,9 +1,8 @@
 //! The keys and clicks of the Stacks view, and the ways into it.
 
-use crossterm::event::KeyCode;
 use ratatui::layout::{Position, Rect};
 
-use super::app::{App, Effect, Mode, View};
+use super::app::{App, View};
 use super::stacks::{Ask, Pane};
 use crate::analysis::report::Row;
 use crate::model::sample::Source;
@@ -92,7 +91,7 @@ impl App {
         self.view = View::Stacks;
     }
 
-    fn capture_again(&mut self, change: impl FnOnce(&mut Ask)) {
+    pub(super) fn capture_again(&mut self, change: impl FnOnce(&mut Ask)) {
         let mut ask = self.stacks.ask.clone().unwrap_or_default();
         change(&mut ask);
         if ask.by != By::Syscalls {
@@ -107,7 +106,7 @@ impl App {
     }
 
     /// First to every syscall of the process, and then to every process.
-    fn widen_stacks(&mut self) {
+    pub(super) fn widen_stacks(&mut self) {
         let mut ask = self.stacks.ask.clone().unwrap_or_default();
         if self.stacks.syscall.is_none() {
             ask.pid = None;
@@ -117,43 +116,35 @@ impl App {
         self.want_stacks(ask);
     }
 
-    /// `None` if the key is not one of this view's.
-    pub(super) fn stack_command(&mut self, code: KeyCode) -> Option<Option<Effect>> {
-        let stacks = &mut self.stacks;
-        let is_in_flame = stacks.pane == Pane::Flame;
-        match code {
-            KeyCode::Enter if stacks.found.is_none() && !stacks.is_capturing => {
-                self.capture_again(|_| {});
-            }
-            KeyCode::Enter if is_in_flame => stacks.zoom = stacks.cursor,
-            KeyCode::Char('f') if is_in_flame => stacks.pane = Pane::Sites,
-            KeyCode::Enter | KeyCode::Char('f') => stacks.pane = Pane::Flame,
-            KeyCode::Left | KeyCode::Char('h') if is_in_flame => stacks.move_sideways(false),
-            KeyCode::Right | KeyCode::Char('l') if is_in_flame => stacks.move_sideways(true),
-            KeyCode::Esc | KeyCode::Backspace if self.calibration.is_none() => {
-                if !stacks.go_back() {
-                    self.view = self.view_before_stacks;
-                }
-            }
-            KeyCode::Char('/') => self.mode = Mode::Filter,
-            KeyCode::Char('n') => stacks.go_to_next_match(),
-            KeyCode::Char('a') => self.widen_stacks(),
-            KeyCode::Char('c') => self.capture_again(|_| {}),
-            KeyCode::Char('m') => self.capture_again(|ask| {
-                ask.by = By::ALL[(ask.by as usize + 1) % By::ALL.len()];
-                ask.kernel_frames &= ask.by != By::Syscalls;
-            }),
-            // A syscall is sampled as it returns, when its kernel frames are gone.
-            KeyCode::Char('K') => self.capture_again(|ask| {
-                ask.kernel_frames ^= true;
-                if ask.by == By::Syscalls {
-                    ask.by = By::Cpu;
-                }
-            }),
-            KeyCode::Char('e') => return Some(Some(Effect::SaveFlameGraph)),
-            _ => return None,
+    pub(super) fn enter_flame_or_capture(&mut self) {
+        if self.stacks.found.is_none() && !self.stacks.is_capturing {
+            self.capture_again(|_| {});
+        } else {
+            self.stacks.pane = Pane::Flame;
         }
-        Some(None)
+    }
+
+    pub(super) fn leave_stacks(&mut self) {
+        if !self.stacks.go_back() {
+            self.view = self.view_before_stacks;
+        }
+    }
+
+    pub(super) fn capture_next_measure(&mut self) {
+        self.capture_again(|ask| {
+            ask.by = By::ALL[(ask.by as usize + 1) % By::ALL.len()];
+            ask.kernel_frames &= ask.by != By::Syscalls;
+        });
+    }
+
+    /// A syscall is sampled as it returns, when its kernel frames are gone.
+    pub(super) fn toggle_kernel_frames(&mut self) {
+        self.capture_again(|ask| {
+            ask.kernel_frames ^= true;
+            if ask.by == By::Syscalls {
+                ask.by = By::Cpu;
+            }
+        });
     }
 
     /// A click chooses a site or a frame, and a second click on a frame zooms to it.

@@ -10,6 +10,8 @@ use crossterm::terminal::{self, EnterAlternateScreen, LeaveAlternateScreen};
 use crossterm::{cursor, execute};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use ratatui::backend::CrosstermBackend;
+use ratatui::layout::Rect;
+use ratatui::{TerminalOptions, Viewport};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::app::App;
@@ -50,6 +52,24 @@ fn take() -> io::Result<()> {
     )
 }
 
+/// A serial console, or a container's first terminal, reports a size of 0x0.
+fn whole_area() -> io::Result<Rect> {
+    let (columns, lines) = terminal::size()?;
+    let assumed = |reported: u16, variable: &str, usual: u16| match reported {
+        0 => std::env::var(variable)
+            .ok()
+            .and_then(|it| it.parse().ok())
+            .unwrap_or(usual),
+        _ => reported,
+    };
+    Ok(Rect::new(
+        0,
+        0,
+        assumed(columns, "COLUMNS", 80),
+        assumed(lines, "LINES", 24),
+    ))
+}
+
 impl Screen {
     pub fn open() -> Result<std::mem::ManuallyDrop<Self>> {
         crate::sys::last_resort::remember_terminal_modes();
@@ -58,10 +78,9 @@ impl Screen {
             give_back();
             report_panic(panic);
         }));
-        let terminal = ratatui::Terminal::new(CrosstermBackend::new(BufWriter::with_capacity(
-            1 << 16,
-            io::stdout(),
-        )))?;
+        let backend = CrosstermBackend::new(BufWriter::with_capacity(1 << 16, io::stdout()));
+        let viewport = Viewport::Fixed(whole_area()?);
+        let terminal = ratatui::Terminal::with_options(backend, TerminalOptions { viewport })?;
         take()
             .inspect_err(|_| give_back())
             .context("can't take over the terminal; try kptitop stat")?;
@@ -86,11 +105,13 @@ impl Screen {
 
     pub fn repaint(&mut self) -> io::Result<()> {
         // Unlike `clear`, this does not wait for the terminal to say where its cursor is.
-        let size = self.terminal.size()?;
-        self.terminal.resize(size.into())
+        self.terminal.resize(whole_area()?)
     }
 
     pub fn draw(&mut self, app: &mut App) -> io::Result<()> {
+        if self.terminal.get_frame().area() != whole_area()? {
+            self.repaint()?;
+        }
         self.terminal
             .draw(|frame| views::draw(app, frame.buffer_mut(), self.look))
             .map(drop)

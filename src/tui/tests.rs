@@ -1,3 +1,4 @@
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossterm::event::{
@@ -8,15 +9,20 @@ use ratatui::layout::Rect;
 use ratatui::style::Color;
 
 use super::app::{App, Effect, View};
+use super::bindings::BINDINGS;
 use super::timeline::Timeline;
 use super::views::{self, Look};
 use crate::analysis::hotspots::fixtures as stacks;
 use crate::bench::demo::{Gaps, Reading};
+use crate::cost::CostModel;
+use crate::estimate::selection::Selection;
 use crate::fixtures::{busy_sample, host, process, profile, reading, sample};
+use crate::model::chosen::Chosen;
 use crate::model::counters::Group;
 use crate::model::host::KptiState;
-use crate::model::sample::{Sample, ThreadSample};
+use crate::model::sample::{Launch, Sample, ThreadSample};
 use crate::record::profiles::Choice;
+use crate::record::{Header, Recorder, Recording};
 
 const FULL: Look = Look {
     colour: true,
@@ -336,6 +342,129 @@ fn pause_holds_the_screen_and_steps_back_through_history() {
     assert_eq!(app.shown.unwrap().number, 45);
 }
 
+/// Two services that take turns at being a little the dearer.
+fn neck_and_neck(second: u64) -> Sample {
+    let service = |pid: u32, script: &str| {
+        let calls = 100_000 + 30_000 * ((second + u64::from(pid)) % 2);
+        let mut service = process(pid, "python3", 50.0, &[("write", calls)]);
+        service.who.label = Some(script.into());
+        service.live.launch = Some(Arc::new(Launch {
+            user: format!("user{pid}").into(),
+            command_line: format!("python3 {script} --port 80{pid}"),
+        }));
+        service
+    };
+    let mut both = sample(2, vec![service(1, "orders.py"), service(2, "billing.py")]);
+    both.end_unix_ms += 1000 * second;
+    both
+}
+
+#[test]
+fn the_verdict_and_the_advice_hold_still_until_the_load_changes() {
+    let mut app = app_showing(KptiState::On, true, []);
+    let mut verdicts = std::collections::BTreeSet::new();
+    for second in 0..25 {
+        app.add(&neck_and_neck(second));
+        let shown = screen(&mut app, 80, 24);
+        let lines: Vec<&str> = shown.lines().collect();
+        assert!(shown.contains("orders.py") && shown.contains("billing.py"));
+        verdicts.insert([lines[1], lines[2], lines[22]].join("\n"));
+    }
+    assert_eq!(verdicts.len(), 1, "{verdicts:#?}");
+    for second in 25..28 {
+        let mut flood = sample(2, vec![process(3, "flood", 90.0, &[("read", 2_000_000)])]);
+        flood.end_unix_ms += 1000 * second;
+        app.add(&flood);
+    }
+    assert!(screen(&mut app, 80, 24).contains("cost is in flood"));
+}
+
+#[test]
+fn a_key_shows_now_the_last_ten_seconds_and_all_since_the_start() {
+    let mut app = busy_app(KptiState::On, true);
+    let spans_s = [(); 3].map(|()| {
+        press(&mut app, "t");
+        app.report().unwrap().interval_s
+    });
+    assert_eq!(spans_s, [10.0, 45.0, 1.0]);
+}
+
+#[test]
+fn the_filter_and_the_drill_down_know_the_user_and_the_command_line() {
+    let mut app = app_showing(KptiState::On, true, [neck_and_neck(0), neck_and_neck(0)]);
+    for filter in ["user2", "port 802"] {
+        press(&mut app, &format!("3\x1b/{filter}\n"));
+        assert_eq!(app.chosen_row().unwrap().name(), "billing.py (python3)");
+    }
+    press(&mut app, "←\n");
+    assert!(screen(&mut app, 80, 24).contains("user2: python3 billing.py --port 802"));
+}
+
+#[test]
+fn tops_keys_work_and_the_sorted_column_is_always_in_sight() {
+    let mut app = busy_app(KptiState::Off, true);
+    press(&mut app, "i3");
+    assert!(screen(&mut app, 60, 24).contains("▼IF-CPU%"));
+    press(&mut app, "PR");
+    assert!(screen(&mut app, 80, 24).contains("▲CPU%"));
+    assert_eq!(press(&mut app, "d2.5\n"), Some(Effect::IntervalChanged));
+    assert_eq!(app.interval, Duration::from_millis(2500));
+    press(&mut app, "h");
+    assert!(screen(&mut app, 80, 24).contains("choose a view"));
+}
+
+#[test]
+fn every_key_is_in_the_help() {
+    for key in BINDINGS.iter().flat_map(|it| it.keys.split(' ')) {
+        let mut explained = BINDINGS.iter().filter(|it| !it.help.is_empty());
+        assert!(
+            explained.any(|it| it.keys.split(' ').any(|own| own == key)),
+            "{key}"
+        );
+    }
+}
+
+#[test]
+fn text_is_in_colours_that_read_on_light_and_dark() {
+    for view in ["1", "2", "3", "3\n", "4", "6", "8", "?", "i1"] {
+        let mut app = busy_app(KptiState::Off, false);
+        press(&mut app, view);
+        for cell in frame(&mut app, 160, 50, FULL).content {
+            let is_legible = [Color::Reset, Color::Red, Color::Magenta].contains(&cell.fg);
+            // A curve's letter has the colour of its line.
+            assert!(
+                is_legible
+                    || !cell
+                        .symbol()
+                        .contains(|it: char| it.is_ascii_uppercase() || it.is_numeric()),
+                "{view} {cell:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn in_a_narrowed_replay_the_peak_is_the_chosen_processs() {
+    let here = host(KptiState::On, true);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let header = Header {
+        host: here.clone(),
+        profile: None,
+    };
+    let mut recorder = Recorder::new(file.as_file(), &header).unwrap();
+    for (chosen_calls, other_calls) in [(10, 900_000), (9000, 10), (10, 10)] {
+        let chosen = process(1, "chosen", 50.0, &[("read", chosen_calls)]);
+        let other = process(2, "other", 50.0, &[("read", other_calls)]);
+        recorder.append(&sample(2, vec![chosen, other])).unwrap();
+    }
+    let selection = Selection {
+        processes: Some(Chosen::pid(1)),
+        ..Selection::default()
+    };
+    let mut timeline = Timeline::of(Recording::open(file.path()).unwrap(), selection);
+    assert_eq!(timeline.peak(&here, &CostModel::new(&here, None)), Some(1));
+}
+
 #[test]
 fn nothing_heavy_starts_without_a_yes() {
     let mut app = busy_app(KptiState::On, true);
@@ -389,7 +518,7 @@ fn random_keys_clicks_and_sizes_never_panic_quit_or_leak_an_escape() {
         KeyCode::Home,
         KeyCode::End,
     ];
-    let keys: Vec<KeyCode> = "1234567?/sr<>gp +-bwcdfh[]{}jkyamKnle\u{9b}字"
+    let keys: Vec<KeyCode> = "1234567?/tiPNsr<>gp +-bwcdfh[]{}jkyamKnle\u{9b}字"
         .chars()
         .map(KeyCode::Char)
         .chain(named)

@@ -8,7 +8,9 @@ use anyhow::{Context, Result};
 
 use crate::analysis::advice::TrendPoint;
 use crate::analysis::report::{Report, Row};
+use crate::cost::CostModel;
 use crate::estimate::selection::Selection;
+use crate::model::host::Host;
 use crate::model::sample::Sample;
 use crate::model::stacks::Capture;
 use crate::model::value::number;
@@ -30,6 +32,7 @@ pub struct Figures {
 /// What the charts keep of an interval.
 pub struct Point {
     pub end_unix_ms: u64,
+    interval_s: f64,
     pub total: Figures,
     processes: Vec<(u32, Figures)>,
     all_processes_kept: bool,
@@ -51,6 +54,7 @@ impl Point {
             with_pids.filter(|(rank, (pid, _))| *rank < CHARTED_PROCESSES || focus == Some(*pid));
         Self {
             end_unix_ms: report.end_unix_ms,
+            interval_s: report.interval_s,
             total: figures(&report.total),
             processes: kept.map(|(_, (pid, row))| (pid, figures(row))).collect(),
             all_processes_kept: report.processes.len() <= CHARTED_PROCESSES,
@@ -172,9 +176,30 @@ impl Timeline {
         (last, None)
     }
 
-    pub fn peak(&self) -> Option<usize> {
+    /// A sample that has no point is too far back to matter, and counts as a long one.
+    pub fn length_of(&self, number: usize) -> Duration {
+        let point = self.points.get(&number);
+        Duration::from_secs_f64(point.map_or(3600.0, |point| point.interval_s))
+    }
+
+    /// A recording notes the whole host's cost at each sample. That of a selection is worked out.
+    pub fn peak(&mut self, host: &Host, model: &CostModel) -> Option<usize> {
         match &self.store {
-            Store::Replay(recording, _) => recording.peak(),
+            Store::Replay(recording, selection) if *selection == Selection::default() => {
+                recording.peak()
+            }
+            Store::Replay(..) => {
+                let costs = self.range().map_while(|number| {
+                    let report = Report::new(host, model, &self.sample(number).ok()?);
+                    Some((
+                        number,
+                        report.total.cost_cpu_pct(report.lead).unwrap_or(0.0),
+                    ))
+                });
+                costs
+                    .max_by(|a, b| a.1.total_cmp(&b.1))
+                    .map(|(number, _)| number)
+            }
             Store::Live { .. } => {
                 let cost = |point: &Point| point.total.cost_cpu_pct.unwrap_or(0.0);
                 self.points

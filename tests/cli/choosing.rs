@@ -74,3 +74,22 @@ fn children_are_taken_in_only_on_request() {
     assert!(calls_of(&family, "workload", "getppid") > 100.0);
     assert_eq!(count_for(&family, "kptitop", |_| 1.0), 0.0);
 }
+
+#[test]
+fn a_report_comes_from_a_recording_or_from_the_live_host_with_its_call_sites() {
+    let _alone = crate::alone();
+    let stored = stdout_of(&mut kptitop("report tests/formats/recording-v1.kpti"));
+    assert!(
+        stored.starts_with("# ") && stored.contains("| mysqld |"),
+        "{stored}"
+    );
+    if has_bpf() {
+        let shop = crate::stacks::started(&mut Command::new(crate::stacks::shop()));
+        let options = format!("report --duration 1 --budget 20% -p {}", shop.pid());
+        let live = stdout_of(&mut kptitop(&options));
+        assert!(
+            live.contains("check_prices") && live.contains("ENOENT"),
+            "{live}"
+        );
+    }
+}

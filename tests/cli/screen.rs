@@ -155,6 +155,15 @@ fn it_follows_the_size_from_nothing_up() {
 }
 
 #[test]
+fn a_terminal_that_reports_no_size_is_taken_as_80x24() {
+    let _alone = crate::alone();
+    let mut terminal = Terminal::run(&["-d", "100ms"], &[("COLUMNS", ""), ("LINES", "")]);
+    terminal.press("", "BUSY%");
+    terminal.resize(0, 0);
+    terminal.press("4", "Syscalls made");
+}
+
+#[test]
 fn no_color_and_a_plain_locale_are_honoured() {
     let _alone = crate::alone();
     let has_colour = |screen: vt100::Screen| {

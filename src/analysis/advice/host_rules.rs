@@ -116,7 +116,11 @@ fn missing_pcid(host: &Host, report: Option<&Report>) -> Option<Advice> {
     Some(Advice {
         id: cure.id,
         headline: match total.and_then(|total| total.loss_pct(with_pcid)) {
-            Some(loss_pct) => format!("{}: {}%", cure.action, percent(loss_pct)),
+            Some(loss_pct) => format!(
+                "{}; KPTI would then cost {}%",
+                cure.action,
+                percent(loss_pct)
+            ),
             None => cure.action.into(),
         },
         evidence: format!(

@@ -89,6 +89,17 @@ pub fn advise_on_stacks(host: &Host, hotspots: &Hotspots) -> Vec<Advice> {
     site_rules::advise(host, hotspots)
 }
 
+/// Puts advice that names the code in the place of any on the same habit that only guesses at it.
+pub fn with_sites(mut by_rates: Vec<Advice>, by_sites: Vec<Advice>) -> Vec<Advice> {
+    let place = by_rates.iter().position(|it| it.gain_cpu_pct.is_some());
+    let mut rest = by_rates.split_off(place.unwrap_or(by_rates.len()));
+    rest.retain(|guess| by_sites.iter().all(|known| known.id != guess.id));
+    rest.splice(0..0, by_sites);
+    rank(&mut rest);
+    by_rates.extend(rest);
+    by_rates
+}
+
 fn rank(advice: &mut [Advice]) {
     let gain = |advice: &Advice| advice.gain_cpu_pct.unwrap_or(-1.0);
     advice.sort_by(|a, b| gain(b).total_cmp(&gain(a)));

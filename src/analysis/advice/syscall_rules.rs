@@ -92,10 +92,18 @@ impl Habit<'_> {
         let mut bytes_per_s = 0.0;
         let mut calls_per_s = 0.0;
         for row in &self.service.rows {
-            let Some(moved) = row.process().and_then(|process| process.io_bytes_per_s) else {
+            let Some(process) = row.process() else {
+                continue;
+            };
+            let Some(moved) = process.io_bytes_per_s else {
                 continue;
             };
             bytes_per_s += moved;
+            // One process's sampled calls can be far out, where the kernel's count is exact.
+            if let Some(each) = process.io_bytes_per_call.filter(|each| *each > 0) {
+                calls_per_s += moved / f64::from(each);
+                continue;
+            }
             for rate in &row.syscalls {
                 if self.members.iter().any(|(name, _)| *name == rate.name) {
                     calls_per_s += rate.per_s;

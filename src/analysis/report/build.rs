@@ -2,7 +2,7 @@
 
 use super::mitigations::Assessor;
 use super::pricing::{Bill, Pricer, Shares};
-use super::{Causes, Lead, Probe, Process, Report, Row, Subject, sums, taxes};
+use super::{Causes, IDLE_PROCESS_SHARE, Lead, Probe, Process, Report, Row, Subject, sums, taxes};
 use crate::analysis::counters::CounterReader;
 use crate::cost::{CostModel, Usage, Workload, misfit};
 use crate::model::entry::Entry;
@@ -11,9 +11,8 @@ use crate::model::reason::Reason;
 use crate::model::sample::{CpuSample, Gap, ProcessSample, Sample, Source, ThreadSample};
 use crate::model::value::{Measured, Quality, Value, add, measured, number};
 
-/// Below these shares of one CPU, there is too little busy time to divide by.
+/// Below this share of one CPU, there is too little busy time to divide by.
 pub(super) const IDLE_CPU_SHARE: f64 = 0.03;
-pub(super) const IDLE_PROCESS_SHARE: f64 = 0.01;
 /// Housekeeping grows with the CPUs, so a big host is idle up to this share of them all.
 const IDLE_HOST_SHARE: f64 = 0.005;
 
@@ -188,6 +187,10 @@ impl Builder<'_> {
                     .counted_calls()
                     .map(|calls| calls as f64 * 1e9 / self.elapsed_ns),
                 io_quality: process.io_quality,
+                io_bytes_per_call: process.io_bytes_per_call,
+                folded: process.folded,
+                is_observer: process.seen.as_ref().is_some_and(|seen| seen.is_observer),
+                launch: process.live.launch.clone(),
                 footprint: process.footprint,
                 io_bytes_per_s: process
                     .io_bytes

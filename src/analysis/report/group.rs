@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::build::IDLE_PROCESS_SHARE;
-use super::{Cost, Lead, Report, Row, Subject, SyscallRate, sums};
+use super::{Cost, IDLE_PROCESS_SHARE, Lead, Report, Row, Subject, SyscallRate, sums};
 use crate::cost::{Estimate, Span};
 use crate::model::cgroup;
 use crate::model::host::Tlb;
@@ -70,8 +69,12 @@ impl GroupKey {
 
 /// Sorts by cost, then by CPU time. Rows are large, so the keys are sorted and each row moves once.
 pub fn dearest_first(mut rows: Vec<Row>, lead: Lead) -> Vec<Row> {
-    let key = |pct: Option<f64>| std::cmp::Reverse(pct.map(|pct| pct.max(0.0).to_bits()));
-    rows.sort_by_cached_key(|row| (key(row.cost_cpu_pct(lead)), key(number(&row.busy_pct))));
+    rows.sort_by_cached_key(|row| {
+        // A crowd ranks as one of its members would.
+        let members = row.process_count().max(1) as f64;
+        let figures = [row.cost_cpu_pct(lead), number(&row.busy_pct)];
+        std::cmp::Reverse(figures.map(|pct| pct.map(|pct| (pct.max(0.0) / members).to_bits())))
+    });
     rows
 }
 
@@ -115,7 +118,7 @@ impl Report {
                     top: (0.0, row),
                 });
                 tally.sum.add(rate);
-                tally.callers += 1;
+                tally.callers += row.process_count();
                 if rate.per_s > tally.top.0 {
                     (tally.top, tally.quality) = ((rate.per_s, row), quality);
                 }
@@ -181,7 +184,7 @@ fn sum_rows(key: GroupKey, rows: &[&Row]) -> Row {
     let mut sum = Row::empty(Subject::Group {
         name: key.title(),
         key,
-        members: rows.len(),
+        members: rows.iter().map(|row| row.process_count()).sum(),
     });
     sum.busy_pct = sums::of(rows, |row| &row.busy_pct);
     sum.syscalls_per_s = sums::syscalls(rows);

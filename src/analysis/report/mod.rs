@@ -12,6 +12,7 @@ mod taxes;
 mod tests;
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 pub use group::{GroupBy, GroupKey};
 pub use mitigations::itemize;
@@ -24,9 +25,12 @@ use crate::model::burdens::{HostBurdens, ProcessBurdens};
 use crate::model::host::{KptiState, Tlb};
 use crate::model::mitigation::Mitigation;
 use crate::model::reason::Reason;
-use crate::model::sample::{Identity, Scope, Source, WorkingSet};
+use crate::model::sample::{Identity, Launch, Scope, Source, WorkingSet};
 use crate::model::seen::Footprint;
 use crate::model::value::{Quality, Value, number};
+
+/// Below this share of one CPU, a process has too little time to divide by.
+const IDLE_PROCESS_SHARE: f64 = 0.01;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
@@ -135,6 +139,12 @@ pub struct Process {
     pub counted_syscalls_per_s: Option<f64>,
     pub io_bytes_per_s: Option<f64>,
     pub io_quality: Quality,
+    pub io_bytes_per_call: Option<u32>,
+    /// How many processes it stands for, or 0 if it is one.
+    pub folded: u32,
+    /// It is this kptitop, whose own calls are not estimated between windows.
+    pub is_observer: bool,
+    pub launch: Option<Arc<Launch>>,
     pub footprint: Option<Footprint>,
     pub resident_bytes: Option<u64>,
     pub working_set: Option<WorkingSet>,
@@ -273,6 +283,11 @@ impl Row {
             Subject::Process(process) => Some(process),
             _ => None,
         }
+    }
+
+    /// How many processes a process's row stands for.
+    pub fn process_count(&self) -> usize {
+        self.process().map_or(0, |it| it.folded.max(1) as usize)
     }
 
     pub fn name(&self) -> Cow<'_, str> {

@@ -1,5 +1,7 @@
 //! Which of a report's processes pay for what.
 
+use std::borrow::Cow;
+
 use rustc_hash::FxHashMap;
 
 use super::{Report, Row};
@@ -10,10 +12,13 @@ use crate::model::value::number;
 impl Report {
     /// The command that pays most of some cost, and its percentage of the total's. Many short
     /// processes of one name count as one payer.
-    pub fn top_payer(&self, cpu_pct_of: impl Fn(&Row) -> Option<f64>) -> Option<(&str, f64)> {
-        let mut by_name = FxHashMap::<&str, f64>::default();
+    pub fn top_payer(
+        &self,
+        cpu_pct_of: impl Fn(&Row) -> Option<f64>,
+    ) -> Option<(Cow<'_, str>, f64)> {
+        let mut by_name = FxHashMap::<Cow<str>, f64>::default();
         for row in &self.processes {
-            *by_name.entry(&row.process()?.who.name).or_default() += cpu_pct_of(row).unwrap_or(0.0);
+            *by_name.entry(row.name()).or_default() += cpu_pct_of(row).unwrap_or(0.0);
         }
         let all_pct = cpu_pct_of(&self.total)? * self.cpu_count() as f64;
         let (name, cpu_pct) = by_name.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;

@@ -112,7 +112,7 @@ fn sum(rows: &[&Row], figure: fn(&Row) -> &Value, counted: fn(&Row) -> Option<f6
         certain = certain.zip(certain_part).map(|(sum, part)| sum + part);
         has_sampled |= part.quality == Quality::Sampled;
         all_busy_pct += busy_pct;
-        if part.quality == Quality::Partial {
+        if part.quality == Quality::Partial && !row.process().is_some_and(|it| it.is_observer) {
             unseen_busy_pct += busy_pct;
         }
     }

@@ -10,7 +10,7 @@ use clap::{Parser, Subcommand};
 
 pub use common::{Live, Only, Printing, SourceChoice, TextOrJson};
 pub use pricing::{Bench, Estimate, Load, RatesFrom, Switch, Trial};
-pub use recording::{Diff, Record, Replay};
+pub use recording::{Diff, Record, Replay, Report};
 pub use stacks::{StackFormat, Stacks};
 pub use watching::{Check, Serve, Stat, Wss};
 
@@ -55,6 +55,8 @@ pub enum Command {
     Replay(Replay),
     /// Compare two recordings
     Diff(Diff),
+    /// Write a page of Markdown for a ticket, from a recording or this host
+    Report(Report),
     /// Serve Prometheus metrics at /metrics
     Serve(Serve),
     /// Print shell completions

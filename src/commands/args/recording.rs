@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::common::{Live, Only, Printing, TextOrJson};
+use super::common::{Live, Only, Printing, TextOrJson, interval};
 use super::stacks::StackFormat;
 use crate::text::parse;
 
@@ -59,4 +59,22 @@ pub struct Diff {
     /// The output format
     #[arg(long, value_enum, default_value_t)]
     pub format: TextOrJson,
+}
+
+#[derive(Args)]
+pub struct Report {
+    /// A recording [default: watch this host]
+    #[arg(conflicts_with_all = ["duration", "no_stacks", "children", "interval", "exact", "budget", "source", "cycle", "no_pmu"])]
+    pub file: Option<PathBuf>,
+    /// How long to watch this host [default: 5s]
+    #[arg(long, value_name = "TIME", value_parser = interval, allow_negative_numbers = true)]
+    pub duration: Option<Duration>,
+    /// Leave out the call sites, which name files and sockets
+    #[arg(long)]
+    pub no_stacks: bool,
+    /// Write to this file
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    #[command(flatten)]
+    pub live: Live,
 }

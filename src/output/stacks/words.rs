@@ -65,13 +65,12 @@ pub fn heading(hotspots: &Hotspots) -> String {
     printable(&heading).into_owned()
 }
 
-/// `1.7k samples, duty 1.2%, cost 0.7%`.
+/// `1.7k samples, overhead 0.7%`.
 pub fn effort(capture: &Capture) -> String {
     let effort = &capture.effort;
     let mut phrase = format!("{} samples", count(effort.samples as f64));
-    phrase += &format!(", duty {}%", percent(effort.duty_pct));
     if let Some(pct) = effort.overhead_pct {
-        phrase += &format!(", cost {}%", percent(pct));
+        phrase += &format!(", overhead {}%", percent(pct));
     }
     phrase
 }

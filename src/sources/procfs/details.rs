@@ -35,15 +35,19 @@ impl IoMeter {
             };
             // Far more calls than the process made itself are those of children that it reaped.
             let most_own_calls = process.total_calls().map(|own| 2 * own + 100);
-            if Some(calls.saturating_sub(*earlier_calls)) <= most_own_calls {
+            let calls = calls.saturating_sub(*earlier_calls);
+            if Some(calls) <= most_own_calls {
                 process.io_bytes = bytes.checked_sub(*earlier_bytes);
+                let each = process.io_bytes.and_then(|bytes| bytes.checked_div(calls));
+                process.io_bytes_per_call = each.and_then(|each| each.try_into().ok());
             }
         }
     }
 }
 
 fn is_worth_metering(process: &ProcessSample) -> bool {
-    let is_readable = !process.who.pid_is_hosts && !process.who.kernel_thread && !process.exited;
+    let who = &process.who;
+    let is_readable = who.pid != 0 && !who.pid_is_hosts && !who.kernel_thread && !process.exited;
     is_readable && process.cpu_ns > Some(LEAST_METERED_NS)
 }
 

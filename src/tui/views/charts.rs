@@ -58,7 +58,8 @@ pub fn history(
                 .map(|value| (-age_s, f64::from(value)))
         });
     let points: Vec<Option<(f64, f64)>> = points.collect();
-    let least_s = (LEAST_SPAN * report.interval_s).round().max(1.0);
+    let interval_s = app.shown.as_ref().map_or(1.0, |shown| shown.interval_s);
+    let least_s = (LEAST_SPAN * interval_s).round().max(1.0);
     let span_s = (points.iter().flatten().map(|(x, _)| -x).fold(0.0, f64::max) / least_s)
         .ceil()
         .max(1.0)
@@ -72,8 +73,8 @@ pub fn history(
     );
     let (name, colour) = match (series, report.lead) {
         (Series::Syscalls, _) => ("Syscalls/s", Color::Blue),
-        (Series::Cost, Lead::Today) => ("KPTI CPU%", Color::Yellow),
-        (Series::Cost, Lead::Mitigations) => ("Mitigations CPU%", Color::Yellow),
+        (Series::Cost, Lead::Today) => ("KPTI CPU%", Color::Magenta),
+        (Series::Cost, Lead::Mitigations) => ("Mitigations CPU%", Color::Magenta),
         (Series::Cost, Lead::WhatIf(_)) => ("What-if KPTI CPU%", Color::Cyan),
     };
     let inside = panel(

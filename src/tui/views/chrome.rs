@@ -3,31 +3,30 @@
 use ratatui::buffer::Buffer;
 use ratatui::layout::{Constraint, Margin, Rect};
 use ratatui::style::{Style, Stylize};
-use ratatui::text::{Line, Span};
+use ratatui::text::{Line, Span, Text};
 use ratatui::widgets::{Clear, Paragraph, Widget, Wrap};
 use unicode_width::UnicodeWidthStr;
 
 use super::{Look, panel, severity_style, take_bottom, take_top};
-use crate::analysis::report::Lead;
 use crate::model::host::KptiState;
 use crate::output::table::labelled;
 use crate::output::text;
 use crate::output::verdict::Verdict;
 use crate::text::human::{self, printable};
 use crate::tui::app::{App, Mode, View};
-use crate::tui::stacks::Pane;
+use crate::tui::averages::{Judgement, Period};
+use crate::tui::bindings;
 
-/// From this width the verdict gets one line and not two.
-const WIDE: u16 = 150;
+/// From this width the verdict fits two lines with its advice. Below it, the Overview has that.
+const WIDE: u16 = 110;
 
 /// Returns what is left for the view.
 pub fn draw(app: &mut App, mut area: Rect, buffer: &mut Buffer, look: Look) -> Rect {
     let inset = |area: Rect| area.inner(Margin::new(1, 0));
     host_line(app, inset(take_top(&mut area, 1)), buffer, look);
-    let verdict_lines = if area.width >= WIDE { 1 } else { 2 };
-    Paragraph::new(verdict(app))
+    Paragraph::new(verdict(app, area.width))
         .wrap(Wrap { trim: true })
-        .render(inset(take_top(&mut area, verdict_lines)), buffer);
+        .render(inset(take_top(&mut area, 2)), buffer);
     tabs(app, take_top(&mut area, 1), buffer);
     footer(app, inset(take_bottom(&mut area, 1)), buffer);
     if let Some(notice) = notice(app) {
@@ -37,7 +36,7 @@ pub fn draw(app: &mut App, mut area: Rect, buffer: &mut Buffer, look: Look) -> R
             .map(Line::from)
             .collect();
         let place = inset(take_bottom(&mut area, lines.len() as u16));
-        Paragraph::new(lines).yellow().render(place, buffer);
+        Paragraph::new(lines).magenta().render(place, buffer);
     }
     area
 }
@@ -73,25 +72,28 @@ fn host_line(app: &App, area: Rect, buffer: &mut Buffer, look: Look) {
             .chain(cpus)
     });
     let mut phrases = text::host_phrases(&app.host).into_iter().map(Span::from);
+    let averaged = report.as_ref().filter(|_| app.period != Period::Now);
+    let averaged = averaged.map(|report| human::seconds(report.interval_s));
     let kpti = phrases.next().map(Span::bold);
     let pcid = phrases.next().map(|phrase| {
         if app.host.flushes_at_each_entry() {
-            phrase.yellow()
+            phrase.magenta()
         } else {
             phrase
         }
     });
-    let all = ["kptitop".bold().cyan()]
+    let all = ["kptitop".bold()]
         .into_iter()
         .chain(kpti)
         .chain(pcid)
-        .chain(scope.map(|only| format!("only {only}").yellow()))
+        .chain(averaged.map(|span| format!("average of {span}").magenta().reversed()))
+        .chain(scope.map(|only| format!("only {only}").magenta()))
         .chain(phrases);
     fitting(all, area.width.saturating_sub(9)).render(area, buffer);
     Line::from(clock).right_aligned().render(area, buffer);
 }
 
-fn verdict(app: &App) -> Line<'static> {
+fn verdict(app: &App, width: u16) -> Text<'static> {
     let Some(shown) = &app.shown else {
         let state = if app.host.kpti == KptiState::Unknown {
             "KPTI's state is unknown.".into()
@@ -100,23 +102,25 @@ fn verdict(app: &App) -> Line<'static> {
         };
         return state.bold().into();
     };
-    let verdict = Verdict::new(&app.host, &shown.report, &shown.advice);
-    let style = if !shown.report.lead.is_what_if() {
-        severity_style(verdict.severity)
-    } else {
-        Style::new()
-    };
-    let rest = [verdict.payer, verdict.help]
+    let Judgement { report, advice } = &*shown.judgement;
+    let verdict = Verdict::new(&app.host, report, advice);
+    let cost = printable(&verdict.cost).into_owned();
+    let cost = Span::styled(cost, severity_style(verdict.severity).bold());
+    let mut rest = Line::default();
+    for sentence in [verdict.payer, verdict.help.filter(|_| width >= WIDE)]
         .into_iter()
         .flatten()
-        .map(|sentence| Span::from(format!(" {sentence}")));
-    [Span::styled(
-        printable(&verdict.cost).into_owned(),
-        style.bold(),
-    )]
-    .into_iter()
-    .chain(rest)
-    .collect()
+    {
+        rest.push_span(format!(" {sentence}"));
+    }
+    if app.period == Period::Now && app.demo.is_none() {
+        rest.push_span(" (10 s average)".dim());
+    }
+    if cost.width() + 2 <= width.into() {
+        return vec![cost.into(), rest].into();
+    }
+    rest.spans.insert(0, cost);
+    rest.into()
 }
 
 fn tabs(app: &mut App, area: Rect, buffer: &mut Buffer) {
@@ -143,7 +147,7 @@ fn tabs(app: &mut App, area: Rect, buffer: &mut Buffer) {
         app.drawn.tabs.push((place, view));
         x += place.width;
     }
-    Line::from(state.yellow().reversed())
+    Line::from(state.magenta().reversed())
         .right_aligned()
         .render(area, buffer);
 }
@@ -174,87 +178,45 @@ fn notice(app: &App) -> Option<String> {
         .or_else(|| text::shortfall(&*app.report()?))
 }
 
+/// What is being typed, if anything is.
+fn prompt(app: &App) -> Option<Line<'static>> {
+    let (question, typed, keys) = match &app.mode {
+        Mode::Interval(typed) => ("Interval: ", typed, "Enter sets, Esc cancels"),
+        Mode::Filter if app.view == View::Stacks => {
+            ("/", &app.stacks.search, "Enter finds, Esc clears")
+        }
+        Mode::Filter => ("/", &app.listing().filter, "Enter keeps, Esc clears"),
+        _ => return None,
+    };
+    Some(Line::from(vec![
+        format!("{question}{}", printable(typed)).into(),
+        " ".reversed(),
+        format!("  {keys}").dim(),
+    ]))
+}
+
 fn footer(app: &App, area: Rect, buffer: &mut Buffer) {
-    if app.mode == Mode::Filter {
-        let words = match app.view {
-            View::Stacks => &app.stacks.search,
-            _ => &app.listing().filter,
-        };
-        let typed = Span::from(format!("/{}", printable(words)));
-        return Line::from(vec![
-            typed,
-            " ".reversed(),
-            "  Enter keeps, Esc clears".dim(),
-        ])
-        .render(area, buffer);
+    if let Some(prompt) = prompt(app) {
+        return prompt.render(area, buffer);
     }
     let probe = app
         .report()
         .map_or(String::new(), |report| text::probe_phrase(&report.probe));
-    let live = app.timeline.is_live();
-    let swap_hint = match app.report() {
-        Some(report) if report.lead != Lead::Mitigations => "i all",
-        _ if app.host.kpti == KptiState::On => "i KPTI",
-        _ => "i what-if",
-    };
-    let keys: &[&str] = match app.view {
-        _ if app.mode == Mode::Help => &["Esc back", "j,k scroll"],
-        View::Stacks if app.stacks.pane == Pane::Flame => {
-            &["Enter zoom", "Esc back", "/ search", "n next", "e SVG"]
+    let mut hints = vec![("?".into(), "help"), ("q".into(), "quit")];
+    if app.mode == Mode::Help {
+        hints.extend([("Esc".into(), "back"), ("j,k".into(), "scroll")]);
+    } else {
+        hints.extend(bindings::hints(app));
+    }
+    let room = usize::from(area.width).saturating_sub(probe.width());
+    let mut line = Line::default();
+    for (keys, word) in hints {
+        let hint = [keys.bold(), format!(" {word}  ").dim()];
+        if line.width() + hint[0].width() + hint[1].width() <= room {
+            line.extend(hint);
         }
-        View::Stacks if !live => &["f flame", "a all", "/ search", "Left,Right step", "e SVG"],
-        View::Stacks => &[
-            "f flame",
-            "a all",
-            "c again",
-            "m measure",
-            "/ search",
-            "e SVG",
-            "K kernel",
-        ],
-        _ if !live => &[
-            "Space play",
-            "Left,Right step",
-            "p peak",
-            "+,- speed",
-            "Enter open",
-            "/ filter",
-        ],
-        _ if app.paused => &["Space resume", "Left,Right step", "S save", "p peak"],
-        View::Curve if app.demo.is_some() => {
-            &["f flush", "h huge", "[,] rate", "{,} size", "d stop"]
-        }
-        View::Curve => &["b calibrate", "d demo", "c next set", "j,k process"],
-        View::Host => &["j,k scroll", "b calibrate"],
-        View::Costs => &["j,k scroll", swap_hint, "b calibrate"],
-
-        _ if app.focus().is_some() => &["Enter code", "Esc back", "w working set", "Space pause"],
-        _ => &[
-            "7 code",
-            "/ filter",
-            "s sort",
-            swap_hint,
-            "b calibrate",
-            "Space pause",
-            "Enter open",
-            "g group",
-            "w working set",
-            "S save",
-        ],
-    };
-    let room = area.width.saturating_sub(probe.width() as u16 + 1);
-    let hints = fitting(
-        ["? help", "q quit"]
-            .iter()
-            .chain(keys)
-            .map(|hint| Span::from(*hint)),
-        room,
-    );
-    let emphasised = hints.spans.iter().flat_map(|hint| {
-        let (key, meaning) = hint.content.split_at(hint.content.find(' ').unwrap_or(0));
-        [key.to_owned().bold(), meaning.to_owned().dim()]
-    });
-    Line::from_iter(emphasised).render(area, buffer);
+    }
+    line.render(area, buffer);
     Line::from(probe.dim()).right_aligned().render(area, buffer);
 }
 

@@ -7,7 +7,7 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Paragraph, Widget};
 
 use super::table::bar;
-use super::{cost_style, panel, scrolled_sections};
+use super::{bar_style, panel, scrolled_sections};
 use crate::analysis::report::{Lead, Report};
 use crate::output::costs;
 use crate::text::human::percent;
@@ -37,7 +37,7 @@ pub fn miniature(report: &Report, area: Rect, buffer: &mut Buffer) {
                 format!("{:>5} ", percent(pct)).into(),
                 Span::styled(
                     bar(pct / full_scale_pct, room),
-                    cost_style(Lead::Mitigations, pct),
+                    bar_style(Lead::Mitigations, pct),
                 ),
             ]),
             None => Line::from(vec![name, " active, not priced".dim()]),

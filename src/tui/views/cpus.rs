@@ -6,7 +6,7 @@ use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Paragraph, Widget};
 
-use super::{cost_style, overview, panel, table, take_bottom, take_top};
+use super::{bar_style, overview, panel, table, take_bottom, take_top};
 use crate::analysis::report::{Report, Row};
 use crate::output::table::labelled;
 use crate::output::{columns, text};
@@ -69,7 +69,7 @@ fn heat_map(report: &Report, area: &mut Rect, buffer: &mut Buffer) {
                 "{:cell_width$}",
                 LEVELS[((pct / top_pct * 8.0) as usize).min(7)]
             ),
-            cost_style(report.lead, pct),
+            bar_style(report.lead, pct),
         ),
     };
     let line = |rows: &[&Row]| {

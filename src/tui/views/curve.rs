@@ -96,7 +96,7 @@ pub fn miniature(app: &App, report: &Report, area: Rect, buffer: &mut Buffer) {
         plot.marks.push(Mark {
             at,
             text: text.into(),
-            style: Style::new().fg(curve_color(curve, &curves)),
+            style: Style::new(),
         });
     }
     let host = LivePoint::of(

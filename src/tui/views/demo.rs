@@ -117,7 +117,7 @@ fn huge_conclusion(app: &App, demo: &Demo) -> Line<'static> {
     }
     if demo.lacks_huge_pages() {
         return "The kernel granted no huge pages; see Huge pages in the Host view."
-            .yellow()
+            .magenta()
             .into();
     }
     let (tlb, _) = demo.chosen();
@@ -130,7 +130,7 @@ fn huge_conclusion(app: &App, demo: &Demo) -> Line<'static> {
             false => "Huge pages gain nothing:".into(),
         };
         return format!("{words} the hypervisor backs them with small ones.")
-            .yellow()
+            .magenta()
             .into();
     }
     match gain.low > 0.0 {

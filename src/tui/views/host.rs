@@ -16,7 +16,7 @@ pub fn draw(app: &mut App, area: Rect, buffer: &mut Buffer) {
     let width = usize::from(area.width) - 1;
     let advice = app.shown.as_ref().map_or_else(
         || advice::advise(&app.host, None, &[]),
-        |shown| shown.advice.clone(),
+        |shown| shown.judgement.advice.clone(),
     );
     let report = app.report();
     let findings = Findings {
@@ -54,7 +54,8 @@ fn this_interval(report: &Report) -> Vec<String> {
         "What-if KPTI CPU%"
     };
     let call_cost = report.probe.call_cost_ns.map_or(String::new(), |ns| {
-        format!("; while on, it adds {ns} ns to a syscall")
+        let duty = percent(report.probe.duty_pct);
+        format!("; it was on for {duty}% of this time, and adds {ns} ns to a syscall while it is")
     });
     let mut facts = Vec::from_iter(
         report

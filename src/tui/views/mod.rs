@@ -115,20 +115,30 @@ fn draw_listing(app: &mut App, report: &Report, area: Rect, buffer: &mut Buffer,
     }
 }
 
+/// Text is only ever in the terminal's own colour, red or magenta. Its yellow, green and cyan can't
+/// be read on a light background, nor its blue on a dark one.
 fn severity_style(severity: Severity) -> Style {
     match severity {
-        Severity::Slight => Style::new().green(),
-        Severity::Notable => Style::new().yellow(),
+        Severity::Slight => Style::new(),
+        Severity::Notable => Style::new().magenta(),
         Severity::Heavy => Style::new().red().bold(),
     }
 }
 
-/// A what-if is no cause for alarm, so it has a colour of its own.
+/// A what-if is no cause for alarm.
 fn cost_style(lead: Lead, cpu_pct: f64) -> Style {
-    if !lead.is_what_if() {
-        severity_style(Severity::of(cpu_pct))
+    severity_style(if lead.is_what_if() {
+        Severity::Slight
     } else {
-        Style::new().cyan()
+        Severity::of(cpu_pct)
+    })
+}
+
+fn bar_style(lead: Lead, cpu_pct: f64) -> Style {
+    match Severity::of(cpu_pct) {
+        _ if lead.is_what_if() => Style::new().cyan(),
+        Severity::Slight => Style::new().green(),
+        severity => severity_style(severity),
     }
 }
 
@@ -171,10 +181,14 @@ fn scrolled(app: &mut App, lines: Vec<Line>, area: Rect, buffer: &mut Buffer) {
     }
 }
 
+fn heading(title: &str) -> Line<'_> {
+    Line::from(vec![" ".into(), title.bold().underlined()])
+}
+
 fn scrolled_sections(app: &mut App, sections: Vec<Section>, area: Rect, buffer: &mut Buffer) {
     let mut lines = Vec::new();
     for section in sections {
-        lines.push(Line::from(format!(" {}", section.title)).bold().cyan());
+        lines.push(heading(section.title));
         lines.extend(section.lines.into_iter().map(Line::from));
     }
     scrolled(app, lines, area, buffer);

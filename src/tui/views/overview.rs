@@ -5,14 +5,19 @@ use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Paragraph, Widget};
+use unicode_width::UnicodeWidthStr;
 
 use super::charts::{self, Series};
 use super::table::{self, Table, bar};
-use super::{cost_style, costs, curve, panel, take_bottom, take_top};
+use super::{bar_style, costs, curve, panel, take_bottom, take_top};
 use crate::analysis::report::{Lead, Report, Row};
-use crate::output::{columns, text};
-use crate::text::human::percent;
+use crate::output::table::shorten;
+use crate::output::verdict::Verdict;
+use crate::output::{columns, reasons, text};
+use crate::text::human::{percent, printable};
 use crate::tui::app::App;
+use crate::tui::averages::Judgement;
+use crate::tui::listing::cpu_columns;
 
 pub fn draw(app: &mut App, report: &Report, mut area: Rect, buffer: &mut Buffer) {
     let roomy = area.height >= 34;
@@ -39,10 +44,16 @@ pub fn draw(app: &mut App, report: &Report, mut area: Rect, buffer: &mut Buffer)
         causes(report, left, buffer);
         advice(app, report, right, buffer);
     }
-    let cpu_rows = usize::from(area.height / 4).saturating_sub(1);
+    if !roomy && area.height >= 10 {
+        leading_advice(app, take_bottom(&mut area, 1), buffer);
+    }
+    let cpu_rows = usize::from(area.height / 4)
+        .saturating_sub(1)
+        .max(usize::from(area.height >= 10) * 2);
     busiest_cpus(report, cpu_rows, &mut area, buffer);
-    let blank_lines = u16::from(area.height >= 7);
-    take_top(&mut area, blank_lines);
+    if area.height >= 6 {
+        why_uncounted(report, take_top(&mut area, 1), buffer);
+    }
     if !app.listing().filter.is_empty() {
         table::caption(app, "Processes".into(), &mut area, buffer);
     }
@@ -73,19 +84,43 @@ fn busiest_cpus(report: &Report, most: usize, area: &mut Rect, buffer: &mut Buff
     } else {
         dearest_cpus(report)
     };
-    let table = Table::new(
-        columns::for_cpus(report.lead, &report.total),
-        report.lead,
-        cpus.iter().copied(),
-        area.width,
-    );
+    let table = Table::new(cpu_columns(report), None, report.lead, &cpus, area.width);
     table.header(None, take_top(area, 1), buffer);
     let total_line = take_top(area, 1);
     table.row(&report.total, total_line, buffer);
     buffer.set_style(total_line, Style::new().bold());
-    cpus.into_iter()
-        .take(most)
-        .for_each(|row| table.row(row, take_top(area, 1), buffer));
+    for row in cpus.into_iter().take(most) {
+        table.row(row, take_top(area, 1), buffer);
+    }
+}
+
+/// One line in the place of the counters' columns of dashes.
+fn why_uncounted(report: &Report, area: Rect, buffer: &mut Buffer) {
+    let all = columns::for_cpus(report.lead, &report.total);
+    let uncounted = columns::uncounted(&all, &report.total);
+    if let Some(Err(reason)) = uncounted.first().map(|it| it.value(&report.total)) {
+        let titles: Vec<&str> = uncounted.iter().map(|column| column.title).collect();
+        let line = format!(
+            " No {}: {}",
+            titles.join(" "),
+            printable(&reasons::why(&reason))
+        );
+        Line::from(shorten(&line, area.width.into()))
+            .dim()
+            .render(area, buffer);
+    }
+}
+
+fn leading_advice(app: &App, area: Rect, buffer: &mut Buffer) {
+    let Some(shown) = &app.shown else { return };
+    let Judgement { report, advice } = &*shown.judgement;
+    let best = Verdict::new(&app.host, report, advice).help;
+    if let Some(best) = best.or(advice.first().map(|it| format!("{}.", it.headline))) {
+        let room = usize::from(area.width).saturating_sub(9);
+        let more = Some(" More in 6 Host.").filter(|more| best.width() + more.len() <= room);
+        let words = Span::from(shorten(&printable(&best), room));
+        Line::from(vec![" Advice: ".bold(), words, more.unwrap_or("").dim()]).render(area, buffer);
+    }
 }
 
 fn causes(report: &Report, area: Rect, buffer: &mut Buffer) {
@@ -108,7 +143,7 @@ fn causes(report: &Report, area: Rect, buffer: &mut Buffer) {
         );
         Line::from(vec![
             format!(" {cause:11}{:>5} ", percent(pct)).into(),
-            Span::styled(bar, cost_style(report.lead, total_pct)),
+            Span::styled(bar, bar_style(report.lead, total_pct)),
         ])
     };
     Paragraph::new(text::causes(report.leading_causes()).map(line).to_vec()).render(inside, buffer);
@@ -116,7 +151,10 @@ fn causes(report: &Report, area: Rect, buffer: &mut Buffer) {
 
 fn advice(app: &App, report: &Report, area: Rect, buffer: &mut Buffer) {
     let inside = panel("What would help (all of it is in 6 Host)", area, buffer);
-    let advice = app.shown.as_ref().map_or(&[][..], |shown| &shown.advice);
+    let advice = app
+        .shown
+        .as_ref()
+        .map_or(&[][..], |shown| &shown.judgement.advice);
     let lines = text::advice_lines(advice, report.lead, inside.width.into());
     let line = |text: String| {
         if text.starts_with("     ") {

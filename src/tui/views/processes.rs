@@ -29,7 +29,10 @@ pub fn draw(app: &mut App, report: &Report, mut area: Rect, buffer: &mut Buffer)
             format!("Processes in {}: {}", printable(&key.title()), rows.len())
         }
         (_, Some(why)) => format!("Some are missing: {}", printable(&why.to_string())),
-        (_, None) => format!("Processes that ran: {}", rows.len()),
+        (_, None) => {
+            let count: usize = rows.iter().map(|row| row.process_count()).sum();
+            format!("Processes that ran: {count}")
+        }
     };
     table::caption(app, caption, &mut area, buffer);
     table::listing(app, report, &rows, None, area, buffer);
@@ -51,7 +54,7 @@ pub fn draw_one(
         || vec![Line::from(format!(" pid {pid} did not run in this interval.")).dim()],
         |row| facts(row, report.lead),
     );
-    Paragraph::new(facts).render(take_top(&mut area, 3), buffer);
+    Paragraph::new(facts).render(take_top(&mut area, 4), buffer);
     if area.height >= 12 {
         let height = if area.height >= 30 { 12 } else { 6 };
         let [left, right] =
@@ -167,8 +170,17 @@ fn facts(row: &Row, lead: Lead) -> Vec<Line<'static>> {
             .into()
         }
     };
+    let launch = match &process.launch {
+        Some(launch) => printable(&format!(" {}: {}", launch.user, launch.command_line))
+            .into_owned()
+            .into(),
+        None => {
+            " Its user and command line are known only while it runs, and are not recorded.".dim()
+        }
+    };
     vec![
         title,
+        launch.into(),
         format!(" {}{loss}", figures.join("  ")).into(),
         memory.into(),
     ]
@@ -183,7 +195,13 @@ fn draw_threads(app: &App, report: &Report, threads: &[Row], mut area: Rect, buf
         &columns::SWITCHES,
         &columns::FAULTS,
     ];
-    let table = Table::new(columns, report.lead, [], area.width);
+    let table = Table::new(
+        columns,
+        None,
+        report.lead,
+        &threads.iter().collect::<Vec<_>>(),
+        area.width,
+    );
     table.header(None, take_top(&mut area, 1), buffer);
     if threads.is_empty() {
         let why = if app.timeline.is_live() && !app.paused {
@@ -198,9 +216,9 @@ fn draw_threads(app: &App, report: &Report, threads: &[Row], mut area: Rect, buf
     } else {
         threads.len()
     };
-    threads[..shown]
-        .iter()
-        .for_each(|row| table.row(row, take_top(&mut area, 1), buffer));
+    for row in &threads[..shown] {
+        table.row(row, take_top(&mut area, 1), buffer);
+    }
     if shown < threads.len() {
         Line::from(format!(" and {} less busy", threads.len() - shown))
             .dim()

@@ -71,10 +71,10 @@ fn heading(stacks: &Stacks, found: &Found, area: Rect, buffer: &mut Buffer, look
         .as_ref()
         .filter(|_| capture.only_syscall.is_none())
     {
-        line.push_span(format!("  only {name}").yellow());
+        line.push_span(format!("  only {name}").magenta());
     }
     let when = match stacks.is_capturing {
-        true => "capturing...".yellow(),
+        true => "capturing...".magenta(),
         false => format!("to {}", look.clock(capture.end_unix_ms)).dim(),
     };
     for phrase in [when, words::effort(capture).dim()] {
@@ -91,11 +91,11 @@ fn footing(found: &Found, area: Rect) -> Vec<Line<'static>> {
     let mut lines = Vec::new();
     for note in words::notes(&found.hotspots).iter().take(2) {
         let wrapped = labelled(" Note:", 7, &format!("{note}."), width);
-        lines.extend(wrapped.into_iter().map(|line| Line::from(line).yellow()));
+        lines.extend(wrapped.into_iter().map(|line| Line::from(line).magenta()));
     }
     for advice in found.advice.iter().take(2) {
         let headline = format!(" {}.", printable(&advice.headline));
-        lines.push(Line::from(words::keep_start(&headline, width)).cyan());
+        lines.push(Line::from(words::keep_start(&headline, width)).bold());
         if area.height >= ROOMY {
             let wrapped = labelled("", 3, &advice.evidence, width);
             lines.extend(wrapped.into_iter().map(|line| Line::from(line).dim()));
@@ -143,7 +143,7 @@ fn sites(
 fn cell_style(field: Field, hotspots: &Hotspots, spot: &Spot) -> Style {
     match field {
         Field::Cost => cost_style(hotspots.lead, spot.cost_cpu_pct.unwrap_or(0.0)),
-        Field::Result if spot.site.failing_pct() >= 50.0 => Style::new().yellow(),
+        Field::Result if spot.site.failing_pct() >= 50.0 => Style::new().magenta(),
         _ => Style::new(),
     }
 }

@@ -8,13 +8,15 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::Widget;
 
-use super::{cost_style, take_top};
+use super::{bar_style, cost_style, take_top};
 use crate::analysis::report::{Lead, Report, Row};
 use crate::output::columns::{self, Column, Columns};
-use crate::output::table::{Layout, align};
+use crate::output::table::Layout;
 use crate::tui::app::App;
 
 const LONGEST_BAR: usize = 40;
+/// The first so many rows set the width of a column of names.
+const MOST_ROWS_MEASURED: usize = 100;
 /// The longest bar stands for at least this much, so that a trifle looks like one.
 const LEAST_FULL_SCALE_PCT: f64 = 2.0;
 
@@ -30,24 +32,24 @@ pub fn bar(share: f64, width: usize) -> String {
 }
 
 impl Table {
-    pub fn new<'a>(
+    /// The `sorted` column is never dropped for want of room.
+    pub fn new(
         columns: Columns,
+        sorted: Option<&Column>,
         lead: Lead,
-        rows: impl IntoIterator<Item = &'a Row>,
+        rows: &[&Row],
         width: u16,
     ) -> Self {
-        let full_scale_pct = rows
-            .into_iter()
-            .filter_map(|row| row.cost_cpu_pct(lead))
-            .fold(LEAST_FULL_SCALE_PCT, f64::max);
+        let costs_pct = rows.iter().filter_map(|row| row.cost_cpu_pct(lead));
+        let measured = &rows[..rows.len().min(MOST_ROWS_MEASURED)];
         Self {
-            layout: Layout::fit(columns, width.into()),
+            layout: Layout::fit(columns, sorted, width.into()).widened_for(measured),
             lead,
-            full_scale_pct,
+            full_scale_pct: costs_pct.fold(LEAST_FULL_SCALE_PCT, f64::max),
         }
     }
 
-    /// Returns where each title is. The sorted one is underlined, and marked in the gap before it.
+    /// Returns where each title is. The sorted one is marked in the gap before it.
     pub fn header(
         &self,
         sorted: Option<(&Column, bool)>,
@@ -63,7 +65,7 @@ impl Table {
             }
             .intersection(area);
             x = x.saturating_add(width as u16);
-            let mut text = align(column, column.title, width);
+            let mut text = self.layout.align(column, column.title, width);
             let mut style = Style::new().bold();
             if let Some((_, reversed)) = sorted.filter(|(by, _)| by.key == column.key) {
                 let arrow = if reversed == column.is_text() {
@@ -76,7 +78,7 @@ impl Table {
                     &format!("{arrow}{}", column.title),
                     1,
                 );
-                style = style.cyan();
+                style = style.magenta();
             }
             Span::styled(text, style).render(place, buffer);
             (place, column)
@@ -101,17 +103,18 @@ impl Table {
                 _ if row.process().is_some_and(|process| process.exited) => Style::new().dim(),
                 _ => Style::new(),
             };
-            Span::styled(align(column, &text, width), style)
+            Span::styled(self.layout.align(column, &text, width), style)
         };
         let mut line: Line = self.layout.columns.iter().map(cell).collect();
         let room = usize::from(area.width)
             .saturating_sub(self.layout.width() + 2)
             .min(LONGEST_BAR);
-        line.extend(
-            cost_pct.map(|pct| {
-                Span::styled(format!(" {}", bar(pct / self.full_scale_pct, room)), cost)
-            }),
-        );
+        line.extend(cost_pct.map(|pct| {
+            Span::styled(
+                format!(" {}", bar(pct / self.full_scale_pct, room)),
+                bar_style(self.lead, pct),
+            )
+        }));
         line.render(area, buffer);
     }
 }
@@ -125,13 +128,14 @@ pub fn listing(
     mut area: Rect,
     buffer: &mut Buffer,
 ) {
+    let sorted = (app.listing().sorted_by(report), app.listing().reversed);
     let table = Table::new(
         app.listing().columns(report),
+        Some(sorted.0),
         report.lead,
-        rows.iter().map(|row| &**row),
+        &rows.iter().map(|row| &**row).collect::<Vec<_>>(),
         area.width,
     );
-    let sorted = (app.listing().sorted_by(report), app.listing().reversed);
     app.drawn.titles = table.header(Some(sorted), take_top(&mut area, 1), buffer);
     if let Some(total) = pinned {
         let line = take_top(&mut area, 1);
@@ -180,7 +184,7 @@ pub fn listing(
 pub fn caption(app: &App, text: String, area: &mut Rect, buffer: &mut Buffer) {
     let filter = &app.listing().filter;
     let filter = (!filter.is_empty())
-        .then(|| format!("  filter: {}", crate::text::human::printable(filter)).yellow());
+        .then(|| format!("  filter: {}", crate::text::human::printable(filter)).magenta());
     Line::from_iter([format!(" {text}").dim()].into_iter().chain(filter))
         .render(take_top(area, 1), buffer);
 }

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 
 use crate::slowdown::mean;
+use crate::stacks::added_in_lumps;
 use crate::support::*;
 use crate::{WORK_CPU, pin_this_thread};
 
@@ -20,6 +22,14 @@ const SECOND: Duration = Duration::from_secs(1);
 pub struct Work {
     pub done: AtomicU64,
     is_over: AtomicBool,
+    batch_ends: Mutex<Vec<Instant>>,
+}
+
+/// How a load ran for a while.
+struct Pace {
+    per_s: f64,
+    /// The share of its time that went in lumps, to anything at all.
+    in_lumps: f64,
 }
 
 impl Work {
@@ -37,11 +47,23 @@ impl Work {
         })
     }
 
-    fn per_s_over(&self, time: Duration) -> f64 {
-        let before = self.done.load(Relaxed);
-        let start = Instant::now();
+    fn end_batch(&self, count: u64) {
+        self.done.fetch_add(count, Relaxed);
+        self.batch_ends.lock().unwrap().push(Instant::now());
+    }
+
+    fn pace_over(&self, time: Duration) -> Pace {
+        self.batch_ends.lock().unwrap().clear();
         sleep(time);
-        (self.done.load(Relaxed) - before) as f64 / start.elapsed().as_secs_f64()
+        let ends = std::mem::take(&mut *self.batch_ends.lock().unwrap());
+        let batches_s: Vec<f64> = ends
+            .windows(2)
+            .map(|it| (it[1] - it[0]).as_secs_f64())
+            .collect();
+        Pace {
+            per_s: 1.0 / mean(batches_s.iter().copied()),
+            in_lumps: 1.0 - 1.0 / (1.0 + added_in_lumps(&batches_s)),
+        }
     }
 }
 
@@ -50,7 +72,7 @@ pub fn null_calls(work: &Work) {
         for _ in 0..100 {
             let _ = nix::unistd::getppid();
         }
-        work.done.fetch_add(100, Relaxed);
+        work.end_batch(100);
     }
 }
 
@@ -62,9 +84,11 @@ fn switch_storm(work: &Work) {
         while from_here.read_exact(&mut [0]).is_ok() && to_here.write_all(&[0]).is_ok() {}
     });
     while !work.is_over.load(Relaxed) {
-        to_there.write_all(&[0]).unwrap();
-        from_there.read_exact(&mut [0]).unwrap();
-        work.done.fetch_add(1, Relaxed);
+        for _ in 0..10 {
+            to_there.write_all(&[0]).unwrap();
+            from_there.read_exact(&mut [0]).unwrap();
+        }
+        work.end_batch(10);
     }
 }
 
@@ -73,20 +97,21 @@ fn switch_storm(work: &Work) {
 struct Costs {
     first_second: Vec<f64>,
     felt: Vec<f64>,
+    felt_in_lumps: Vec<f64>,
     shown: Vec<f64>,
 }
 
 /// A run is a first second, a settled second, and a second with no kptitop.
 fn alternate(work: &Work, kptitops: usize, runs: usize) -> Costs {
     let mut costs = Costs::default();
-    let mut before_per_s = work.per_s_over(SECOND);
+    let mut before = work.pace_over(SECOND);
     for _ in 0..runs {
         let stat = kptitop("stat --format json --top 1");
         let running: Vec<_> = (0..kptitops)
             .map(|_| Running::start(&mut pinned(0, &stat)))
             .collect();
-        let first_per_s = work.per_s_over(SECOND.mul_f64(1.3));
-        let settled_per_s = work.per_s_over(SECOND);
+        let first = work.pace_over(SECOND.mul_f64(1.3));
+        let settled = work.pace_over(SECOND);
         for mut one in running {
             one.line();
             let second = json_lines(&one.line()).remove(0);
@@ -94,12 +119,20 @@ fn alternate(work: &Work, kptitops: usize, runs: usize) -> Costs {
             one.signal(Signal::SIGINT);
             one.finish();
         }
-        let after_per_s = work.per_s_over(SECOND);
-        let unwatched_per_s = (before_per_s + after_per_s) / 2.0;
-        let lost_pct = |per_s: f64| 100.0 * (1.0 - per_s / unwatched_per_s) / kptitops as f64;
-        costs.first_second.push(lost_pct(first_per_s));
-        costs.felt.push(lost_pct(settled_per_s));
-        before_per_s = after_per_s;
+        let after = work.pace_over(SECOND);
+        let each_pct = 100.0 / kptitops as f64;
+        let unwatched_per_s = before.per_s.midpoint(after.per_s);
+        let in_other_lumps = before.in_lumps.midpoint(after.in_lumps);
+        costs
+            .felt
+            .push(each_pct * (1.0 - settled.per_s / unwatched_per_s));
+        costs
+            .felt_in_lumps
+            .push(each_pct * (settled.in_lumps - in_other_lumps));
+        costs
+            .first_second
+            .push(each_pct * (first.in_lumps - in_other_lumps));
+        before = after;
     }
     costs
 }
@@ -114,7 +147,9 @@ pub fn with_error(values_pct: &[f64]) -> String {
 
 pub fn felt_and_shown(rounds: usize) {
     println!("\nWhat each kptitop takes from a load\n");
-    println!("| load | kptitops | felt as it starts | felt | shown |\n|---|---|---|---|---|");
+    println!(
+        "| load | kptitops | throughput lost | in lumps | shown | in lumps, as it starts |\n|---|---|---|---|---|---|"
+    );
     for (name, load, kptitops) in [
         ("getppid loop", null_calls as fn(&Work), 1),
         ("getppid loop", null_calls, 3),
@@ -124,10 +159,11 @@ pub fn felt_and_shown(rounds: usize) {
             alternate(work, kptitops, rounds * RUNS_A_ROUND)
         });
         println!(
-            "| {name} | {kptitops} | {} | {} | {} |",
-            with_error(&costs.first_second),
+            "| {name} | {kptitops} | {} | {} | {} | {} |",
             with_error(&costs.felt),
-            with_error(&costs.shown)
+            with_error(&costs.felt_in_lumps),
+            with_error(&costs.shown),
+            with_error(&costs.first_second)
         );
     }
 }

@@ -10,6 +10,7 @@ mod rates;
 mod slowdown;
 mod stacks;
 
+use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -67,19 +68,21 @@ fn crowds() {
     );
     println!("|---|---|---|---|---|---|");
     for processes in [10_000, 20_000] {
-        let mut crowd = Running::start(&mut workload(&format!("crowd {processes} 999")));
+        let mut crowd = Command::new("taskset");
+        crowd.args(["-c", "0,1"]).arg(workload_path());
+        let mut crowd = Running::start(crowd.args(["crowd", &processes.to_string(), "999"]));
         crowd.line();
         for name in ["kptitop", "top"] {
             let watching = Monitor::named(name).start();
             let pid = watching.process.pid();
-            sleep(Duration::from_secs(2));
+            sleep(Duration::from_secs(4));
             let cpu_pct = cpu_pct_over(8, pid);
             print!(
                 "| {processes} | {name} | {cpu_pct:.1}% | {:.0} MB |",
                 peak_mb(pid)
             );
             let reports = json_lines(&watching.stop().join("\n"));
-            let Some(settled) = reports.get(2..) else {
+            let Some(settled) = reports.get(2..).filter(|it| !it.is_empty()) else {
                 println!(" | |");
                 continue;
             };

@@ -60,7 +60,7 @@ fn changed_mix() {
         let old_per_s = per_s(report, "getppid");
         print!(
             " {:.0}%",
-            100.0 * old_per_s / (old_per_s + per_s(report, "getuid"))
+            (100.0 * old_per_s / (old_per_s + per_s(report, "getuid"))).abs()
         );
     }
     println!();

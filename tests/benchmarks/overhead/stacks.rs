@@ -10,7 +10,7 @@ use crate::support::*;
 use crate::{WORK_CPU, pin_this_thread};
 
 const CALLS_PER_BATCH: usize = 200;
-/// About 50 ms, in which the machine's speed drifts little and a window is a small part.
+/// From 50 to 200 ms, in which the machine's speed drifts little and a window is a small part.
 const BATCHES_PER_STRETCH: usize = 1000;
 const CONTROL: Duration = Duration::from_secs(1);
 
@@ -79,14 +79,11 @@ fn mean(values: &[f64]) -> f64 {
 }
 
 fn with_error(shares: &[f64]) -> String {
-    let middle = mean(shares);
-    let squares: f64 = shares.iter().map(|share| (share - middle).powi(2)).sum();
-    let error = (squares / (shares.len() * (shares.len() - 1)) as f64).sqrt();
-    format!("{:+.2}% ± {:.2}", 100.0 * middle, 100.0 * error)
+    crate::budget::with_error(&shares.iter().map(|share| 100.0 * share).collect::<Vec<_>>())
 }
 
 /// The time taken, over what it would be if each batch took the median of its stretch, less 1.
-fn added_in_lumps(batches_s: &[f64]) -> f64 {
+pub fn added_in_lumps(batches_s: &[f64]) -> f64 {
     let stretches = batches_s.chunks(BATCHES_PER_STRETCH);
     let smooth_s: f64 = stretches
         .map(|stretch| median(stretch) * stretch.len() as f64)

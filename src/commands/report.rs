@@ -1,0 +1,135 @@
+//! `kptitop report`.
+
+use std::path::Path;
+use std::sync::mpsc::channel;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::args;
+use super::replay::{self, Replayed};
+use super::sampler::Sampler;
+use super::setup::Setup;
+use super::streams::{Sink, note};
+use crate::analysis::advice::{advise, advise_on_stacks, with_sites};
+use crate::analysis::hotspots::Hotspots;
+use crate::analysis::hotspots::merge::Merged;
+use crate::analysis::report::Report;
+use crate::collect;
+use crate::cost::CostModel;
+use crate::estimate::merge::{Match, Merger};
+use crate::model::host::Host;
+use crate::model::sample::Sample;
+use crate::model::stacks::Capture;
+use crate::output::ticket::Ticket;
+use crate::record::profiles::Choice;
+use crate::stacks::{self, BORROWED_SHARE, Background};
+use crate::text::human::seconds;
+
+const USUAL_DURATION: Duration = Duration::from_secs(5);
+
+struct Evidence {
+    host: Host,
+    profile: Choice,
+    whole: Sample,
+    capture: Option<Capture>,
+}
+
+pub async fn run(args: args::Report) -> Result<()> {
+    let evidence = match &args.file {
+        Some(file) => from_recording(file, &args)?,
+        None => from_live_host(&args).await?,
+    };
+    let host = &evidence.host;
+    let model = CostModel::new(host, evidence.profile.profile.as_ref());
+    let report = Report::new(host, &model, &evidence.whole);
+    let hotspots = evidence.capture.map(|it| Hotspots::new(host, &model, it));
+    let on_sites = hotspots.iter().flat_map(|it| advise_on_stacks(host, it));
+    let ticket = Ticket {
+        host,
+        profile_origin: &evidence.profile.origin,
+        report: &report,
+        hotspots: hotspots.as_ref(),
+        advice: &with_sites(advise(host, Some(&report), &[]), on_sites.collect()),
+    };
+    Sink::file_or(args.output.as_deref(), Sink::stdout())?.write(&ticket.markdown())
+}
+
+fn from_recording(file: &Path, args: &args::Report) -> Result<Evidence> {
+    replay::refuse_as_output(file, args.output.as_deref())?;
+    let Replayed {
+        mut recording,
+        selection,
+        profile,
+    } = Replayed::open(file, &args.live.only, args.live.profile.profile.as_deref())?;
+    if let Some(message) = &profile.note {
+        note(message);
+    }
+    let mut merger = Merger::new(Match::Pid);
+    let mut captures = Merged::default();
+    replay::for_each_sample(file, &mut recording, &selection, |sample| {
+        if let Some(capture) = replay::stacks_in(&sample, &selection) {
+            captures.add(&capture);
+        }
+        merger.add(sample);
+        merger.fold_exited();
+        Ok(())
+    })?;
+    ensure!(
+        recording.len() > 0,
+        "{} has nothing to report",
+        file.display()
+    );
+    Ok(Evidence {
+        host: recording.header.host.clone(),
+        profile,
+        whole: merger.finish(),
+        capture: captures.finish(),
+    })
+}
+
+/// Ctrl-C ends the watching early, and the page is still written.
+async fn from_live_host(args: &args::Report) -> Result<Evidence> {
+    let duration = args.duration.unwrap_or(USUAL_DURATION);
+    let setup = Setup::new(&args.live)?;
+    let mut sampler = Sampler::start(&setup)?;
+    note(&format!("watching for {}", seconds(duration.as_secs_f64())));
+    let (deliver, captures) = channel();
+    let mut capturing = None;
+    if !args.no_stacks {
+        let budget = setup.settings.budget.map(|it| it * BORROWED_SHARE);
+        let mut request = stacks::Request::like(&setup.host, &setup.settings.selection, budget);
+        request.may_cycle |= setup.settings.cycle_quiet_cpus;
+        request.duration = duration;
+        sampler.feed.request(collect::Request::Lend(BORROWED_SHARE));
+        capturing = Some(Background::start(request, move |result| {
+            let _ = deliver.send(result);
+            false
+        })?);
+    }
+    let mut merger = Merger::new(Match::Pid);
+    let end = tokio::time::Instant::now() + duration;
+    while let Ok(next) = tokio::time::timeout_at(end, sampler.next()).await
+        && let Ok(sample) = next?
+    {
+        merger.add(sample);
+        merger.fold_exited();
+    }
+    for sample in sampler.feed.finish().await {
+        merger.add(sample);
+    }
+    if let Some(capturing) = capturing {
+        capturing.finish();
+    }
+    let capture = captures.try_recv().ok().and_then(|result| {
+        result
+            .inspect_err(|why| note(&format!("no call sites: {why}")))
+            .ok()
+    });
+    Ok(Evidence {
+        whole: merger.finish(),
+        capture,
+        host: setup.host,
+        profile: setup.profile,
+    })
+}

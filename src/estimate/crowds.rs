@@ -1,0 +1,109 @@
+//! Folds the faintest of thousands of processes into one row for each program and cgroup.
+//!
+//! Estimating and pricing a row takes far longer than reading a process's clock, and nobody reads
+//! ten thousand rows. A sum is also estimated better than its parts, most of which no window saw.
+
+use rustc_hash::FxHashMap;
+
+use crate::model::observation::{AccountSource, ObservedProcess, Polled};
+use crate::model::sample::Identity;
+use crate::model::syscall::combine_calls;
+
+/// The `kept_rows` that ran longest stay apart, as does any process that `is_wanted` names.
+pub fn fold(
+    processes: &mut Vec<ObservedProcess>,
+    kept_rows: usize,
+    is_wanted: impl Fn(u32) -> bool,
+) {
+    if processes.len() <= 2 * kept_rows {
+        return;
+    }
+    let mut times_ns: Vec<u64> = processes.iter().map(|it| it.rough_cpu_ns()).collect();
+    let (_, &mut faint_ns, _) = times_ns.select_nth_unstable_by(kept_rows, |a, b| b.cmp(a));
+    let mut crowds: FxHashMap<(Identity, bool), ObservedProcess> = FxHashMap::default();
+    processes.retain_mut(|process| {
+        if process.rough_cpu_ns() > faint_ns || !is_plain(process) || is_wanted(process.who.pid) {
+            return true;
+        }
+        let who = Identity {
+            pid: 0,
+            ..std::mem::take(&mut process.who)
+        };
+        let is_polled = matches!(process.accounts, AccountSource::Polled(_));
+        let crowd = crowds
+            .entry((who, is_polled))
+            .or_insert_with_key(|(who, _)| empty_crowd(who, process));
+        add(crowd, process);
+        false
+    });
+    for mut crowd in crowds.into_values() {
+        for share in &mut crowd.traced.by_cpu {
+            combine_calls(&mut share.unbroken_calls);
+            combine_calls(&mut share.window_calls);
+        }
+        processes.push(crowd);
+    }
+}
+
+/// One that starts, ends or is in any way in doubt is estimated by rules of its own.
+fn is_plain(process: &ObservedProcess) -> bool {
+    let has_accounts = matches!(
+        process.accounts,
+        AccountSource::Hooks | AccountSource::Polled(_)
+    );
+    let is_special = process.is_observer || process.may_be_refused || process.who.pid_is_hosts;
+    has_accounts && !is_special && !process.started && process.ending.is_none()
+}
+
+fn empty_crowd(who: &Identity, first: &ObservedProcess) -> ObservedProcess {
+    ObservedProcess {
+        who: who.clone(),
+        other_cgroups: first.other_cgroups.clone(),
+        resident_bytes: first.resident_bytes,
+        accounts: match first.accounts {
+            AccountSource::Polled(_) => AccountSource::Polled(Polled {
+                switches: Some(0),
+                faults: Some(0),
+                io_calls: Some([0; 2]),
+                ..Polled::default()
+            }),
+            _ => AccountSource::Hooks,
+        },
+        ..ObservedProcess::default()
+    }
+}
+
+fn add(crowd: &mut ObservedProcess, member: &ObservedProcess) {
+    crowd.folded += 1;
+    let sum = &mut crowd.traced;
+    let more = &member.traced;
+    sum.unbroken_ns += more.unbroken_ns;
+    sum.window_ns += more.window_ns;
+    sum.window_switches += more.window_switches;
+    sum.window_work += more.window_work;
+    sum.settled += more.settled;
+    for share in &more.by_cpu {
+        let on_cpu = sum.on_cpu(share.cpu);
+        on_cpu.account += share.account;
+        on_cpu.unbroken_calls.extend(&share.unbroken_calls);
+        on_cpu.window_calls.extend(&share.window_calls);
+    }
+    if let (AccountSource::Polled(all), AccountSource::Polled(polled)) =
+        (&mut crowd.accounts, &member.accounts)
+    {
+        add_polled(all, polled);
+        // For a polled process, time on a CPU is only a weight, which says where it ran.
+        if let Some(cpu) = member.last_cpu {
+            sum.on_cpu(cpu).account.cpu_ns += polled.cpu_ns;
+        }
+    }
+}
+
+/// A count is known for the crowd only if it is for every member.
+fn add_polled(all: &mut Polled, more: &Polled) {
+    all.cpu_ns += more.cpu_ns;
+    all.switches = all.switches.zip(more.switches).map(|(a, b)| a + b);
+    all.faults = all.faults.zip(more.faults).map(|(a, b)| a + b);
+    all.io_calls = (all.io_calls.zip(more.io_calls)).map(|(a, b)| [a[0] + b[0], a[1] + b[1]]);
+    all.lost_threads |= more.lost_threads;
+}

@@ -1,0 +1,246 @@
+//! One page of Markdown for a ticket.
+
+use super::columns::{self, Columns};
+use super::stacks::words;
+use super::verdict::{Verdict, loss_with_range};
+use super::{check, text};
+use crate::analysis::advice::Advice;
+use crate::analysis::hotspots::Hotspots;
+use crate::analysis::report::{GroupBy, Report, Row};
+use crate::model::host::Host;
+use crate::text::human::{self, percent, printable, share};
+
+const MOST_ROWS: usize = 8;
+const MOST_TARGETS: usize = 2;
+
+pub struct Ticket<'a> {
+    pub host: &'a Host,
+    pub profile_origin: &'a str,
+    pub report: &'a Report,
+    pub hotspots: Option<&'a Hotspots>,
+    pub advice: &'a [Advice],
+}
+
+/// Outside text that no renderer takes for markup. An underscore inside a word is none.
+fn plain(text: &str) -> String {
+    let letters: Vec<char> = printable(text).chars().collect();
+    let is_in_word = |at: usize| letters.get(at).is_some_and(|it| it.is_alphanumeric());
+    let mut escaped = String::new();
+    for (at, &letter) in letters.iter().enumerate() {
+        let is_joint = letter == '_' && is_in_word(at.wrapping_sub(1)) && is_in_word(at + 1);
+        if r"\`*_[]<>|&~#$@".contains(letter) && !is_joint {
+            escaped.push('\\');
+        }
+        escaped.push(letter);
+    }
+    escaped
+}
+
+fn table(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut text = format!(
+        "| {} |\n|{}\n",
+        titles.join(" | "),
+        "---|".repeat(titles.len())
+    );
+    for cells in rows {
+        let cells: Vec<String> = cells.iter().map(|cell| plain(cell)).collect();
+        text += &format!("| {} |\n", cells.join(" | "));
+    }
+    text
+}
+
+fn table_of(columns: &Columns, rows: &[Row]) -> String {
+    let titles: Vec<&str> = columns.iter().map(|column| column.title).collect();
+    let cells = |row: &Row| columns.iter().map(|column| column.cell(row)).collect();
+    table(&titles, rows.iter().take(MOST_ROWS).map(cells))
+}
+
+impl Ticket<'_> {
+    pub fn markdown(&self) -> String {
+        let name = self.host.hostname.as_deref().unwrap_or("a host");
+        let verdict = Verdict::new(self.host, self.report, self.advice).line();
+        let mut page = format!(
+            "# What the mitigations cost on {}\n\n**{}**\n\n{}\n",
+            plain(name),
+            plain(&verdict),
+            plain(&self.span())
+        );
+        for (title, body) in [
+            ("What is paid", self.costs()),
+            ("Who pays", self.payers()),
+            ("Call sites", self.call_sites()),
+            ("What would help", self.advice()),
+            ("Host", self.facts()),
+            ("Not measured", self.gaps()),
+        ] {
+            if !body.is_empty() {
+                page += &format!("\n## {title}\n\n{body}");
+            }
+        }
+        page
+    }
+
+    fn span(&self) -> String {
+        let report = self.report;
+        let cpus = report.scope.cpus.as_deref().map(human::cpu_list);
+        let scope = report.scope.processes.iter().cloned();
+        let only: String = scope
+            .chain(cpus.map(|list| format!("CPU {list}")))
+            .map(|part| format!(", only {part}"))
+            .collect();
+        format!(
+            "kptitop {} over {} to {}{only}. Costs are estimates, whose range should hold the truth \
+             nine times in ten. Calibration: {}. Probe: {}.",
+            env!("CARGO_PKG_VERSION"),
+            human::seconds(report.interval_s),
+            human::timestamp(report.end_unix_ms),
+            self.profile_origin,
+            text::probe_phrase(&report.probe)
+        )
+    }
+
+    fn costs(&self) -> String {
+        let report = self.report;
+        let mut rows = Vec::new();
+        for paid in &report.total.mitigations {
+            let loss = match &paid.cost {
+                Ok(estimate) => loss_with_range(estimate).unwrap_or("idle".into()),
+                Err(_) => "active, not priced".into(),
+            };
+            let payer = report.top_payer(|row| Some(row.mitigation(paid.mitigation)?.cpu_pct));
+            let payer = payer.map_or(String::new(), |(name, pct)| {
+                format!("{name}, {}%", share(pct))
+            });
+            rows.push(vec![paid.mitigation.name().into(), loss, payer]);
+        }
+        for tax in &report.taxes {
+            let cost = tax.cpu_pct.map_or("active, not priced".into(), |pct| {
+                format!("about {}% of all CPU time", percent(pct.mid))
+            });
+            let payer = tax.payers.first().map_or("", |payer| &payer.name);
+            rows.push(vec![tax.kind.name().into(), cost, payer.into()]);
+        }
+        if let Some(loss) = report
+            .total
+            .all_mitigations
+            .as_ref()
+            .ok()
+            .and_then(loss_with_range)
+        {
+            rows.push(vec!["all mitigations".into(), loss, String::new()]);
+        }
+        let titles = [
+            "cost",
+            "throughput lost (range, basis)",
+            "who pays most of it",
+        ];
+        let mut rates = columns::for_cpus(report.lead, &report.total);
+        rates.retain(|it| columns::COUNTED.contains(it) && it.value(&report.total).is_ok());
+        let rates = table_of(&rates, std::slice::from_ref(&report.total));
+        format!("{}\n{rates}", table(&titles, rows))
+    }
+
+    fn payers(&self) -> String {
+        let report = self.report;
+        let columns = vec![
+            &columns::GROUP,
+            &columns::MEMBERS,
+            &columns::CPU_TIME,
+            &columns::SYSCALLS,
+            columns::ranking(report.lead),
+            &columns::TOP_SYSCALLS,
+        ];
+        let mut groups = report.groups(GroupBy::Command);
+        let dearest_pct = groups.first().and_then(|row| row.cost_cpu_pct(report.lead));
+        groups.retain(|row| row.cost_cpu_pct(report.lead) >= dearest_pct.map(|pct| pct / 1000.0));
+        format!(
+            "{}\nCPU shares are of one CPU. `~` marks a sampled figure, and `>` a lower bound.\n",
+            table_of(&columns, &groups)
+        )
+    }
+
+    fn call_sites(&self) -> String {
+        let Some(hotspots) = self.hotspots.filter(|it| !it.spots.is_empty()) else {
+            return String::new();
+        };
+        let hotspots = hotspots.by_service();
+        let mut rows = Vec::new();
+        for spot in hotspots.spots.iter().take(MOST_ROWS) {
+            let site = &spot.site;
+            rows.push(vec![
+                site.name.to_string(),
+                site.syscall
+                    .map_or(String::new(), |id| id.name().into_owned()),
+                human::count(site.per_s),
+                words::callers(site),
+                words::targets(site, MOST_TARGETS),
+                words::result(site),
+            ]);
+        }
+        let titles = ["command", "syscall", "calls/s", "from", "on", "result"];
+        let mut text = table(&titles, rows);
+        for note in words::notes(&hotspots) {
+            text += &format!("\nNote: {}.\n", plain(&note));
+        }
+        text
+    }
+
+    fn advice(&self) -> String {
+        let mut list = String::new();
+        for (item, rank) in self.advice.iter().zip(1..) {
+            let gain = text::gain_phrase(item, self.report.lead);
+            let headline = plain(&item.headline);
+            list += &format!("{rank}. **{headline}**{gain}. {}\n", plain(&item.evidence));
+            if let Some(command) = &item.command {
+                list += &format!("\n        {}\n\n", printable(command));
+            }
+        }
+        list
+    }
+
+    fn facts(&self) -> String {
+        let facts = check::host_facts(self.host).into_iter();
+        table(
+            &["fact", "value"],
+            facts.map(|(name, fact)| vec![name.into(), fact]),
+        )
+    }
+
+    fn gaps(&self) -> String {
+        let gaps = text::gaps(self.report).into_iter();
+        gaps.map(|gap| format!("- {}\n", plain(&gap))).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::advice::advise;
+    use crate::analysis::hotspots::fixtures::{capture, database_sites};
+    use crate::cost::CostModel;
+    use crate::fixtures::{busy_sample, host, report};
+    use crate::model::host::KptiState;
+
+    #[test]
+    fn a_page_has_the_verdict_the_payers_the_sites_the_advice_and_the_host() {
+        let host = host(KptiState::On, false);
+        let report = report(&host, &busy_sample());
+        let model = CostModel::new(&host, None);
+        let ticket = Ticket {
+            host: &host,
+            profile_origin: "none",
+            report: &report,
+            hotspots: Some(&Hotspots::new(&host, &model, capture(database_sites()))),
+            advice: &advise(&host, Some(&report), &[]),
+        };
+        insta::assert_snapshot!(ticket.markdown());
+    }
+
+    #[test]
+    fn outside_text_is_no_markup() {
+        assert_eq!(
+            plain("a|b <img> [x](y) _z_ log_sale\n"),
+            r"a\|b \<img\> \[x\](y) \_z\_ log_sale\\n"
+        );
+    }
+}

@@ -1,0 +1,136 @@
+//! Sums of samples over time, and when a verdict on one of them needs changing.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::timeline::Timeline;
+use crate::analysis::advice::Advice;
+use crate::analysis::report::Report;
+use crate::estimate::merge::{Match, Merger};
+use crate::model::sample::Sample;
+
+const RECENT: Duration = Duration::from_secs(10);
+/// Within this much, one more sample would overshoot `RECENT` and not reach it.
+const RECENT_SLACK: Duration = Duration::from_millis(50);
+/// A verdict stands until its cost moves by this share, which is well inside any range.
+const NOTABLE_CHANGE: f64 = 0.08;
+/// Or until its top payer's share of the cost moves by this many points.
+const NOTABLE_SHARE_PCT: f64 = 15.0;
+const LONGEST_HELD_MS: u64 = 30_000;
+
+/// What the tables' figures are of.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Period {
+    Now,
+    Recent,
+    SinceStart,
+}
+
+impl Period {
+    pub fn next(self) -> Self {
+        match self {
+            Self::Now => Self::Recent,
+            Self::Recent => Self::SinceStart,
+            Self::SinceStart => Self::Now,
+        }
+    }
+}
+
+/// The ten seconds that end with this sample, or as much of them as is held.
+pub fn recent(timeline: &mut Timeline, last: usize) -> Result<Sample> {
+    let mut first = last;
+    // A recording is read fastest forwards, so the start is found from the charts' points.
+    let mut covered = timeline.length_of(last);
+    while first > timeline.range().start && covered + RECENT_SLACK < RECENT {
+        first -= 1;
+        covered += timeline.length_of(first);
+    }
+    let mut merger = Merger::new(Match::Pid);
+    for number in first..=last {
+        merger.add(timeline.sample(number)?);
+    }
+    Ok(merger.finish())
+}
+
+/// The sum of all the samples before `next`. On a live host it outlasts the history.
+#[derive(Clone)]
+pub struct Cumulative {
+    next: usize,
+    merger: Merger,
+}
+
+impl Cumulative {
+    pub fn starting_at(next: usize) -> Self {
+        Self {
+            next,
+            merger: Merger::new(Match::Pid),
+        }
+    }
+
+    pub fn advance(&mut self, timeline: &mut Timeline, last: usize) -> Result<()> {
+        while self.next <= last {
+            self.merger.add(timeline.sample(self.next)?);
+            self.merger.fold_exited();
+            self.next += 1;
+        }
+        Ok(())
+    }
+
+    /// An earlier moment than the sum has reached takes a sum of its own, of what is still held.
+    pub fn up_to(&mut self, timeline: &mut Timeline, last: usize) -> Result<Sample> {
+        if self.next > last + 1 {
+            return Self::starting_at(timeline.range().start).up_to(timeline, last);
+        }
+        self.advance(timeline, last)?;
+        Ok(self.merger.clone().finish())
+    }
+}
+
+/// What the verdict and the advice rest on.
+pub struct Judgement {
+    pub report: Report,
+    pub advice: Vec<Advice>,
+}
+
+impl Judgement {
+    /// Whether a fresh judgement says much the same, so that this one can stay while it is read.
+    pub fn agrees_with(&self, fresh: &Self) -> bool {
+        let (held, now) = (&self.report, &fresh.report);
+        let is_young = now.end_unix_ms.abs_diff(held.end_unix_ms) < LONGEST_HELD_MS;
+        is_young
+            && held.lead == now.lead
+            && held.is_idle() == now.is_idle()
+            && (held.is_idle() || (has_like_cost(held, now) && has_like_payer(held, now)))
+            && self.leading_advice_is_in(fresh)
+            && fresh.leading_advice_is_in(self)
+    }
+
+    fn leading_advice_is_in(&self, other: &Self) -> bool {
+        let leading = self.advice.first();
+        leading.is_none_or(|it| other.advice.iter().any(|theirs| theirs.id == it.id))
+    }
+}
+
+fn has_like_cost(held: &Report, now: &Report) -> bool {
+    match (held.total.loss_pct(held.lead), now.total.loss_pct(now.lead)) {
+        (Some(held_pct), Some(now_pct)) => (now_pct - held_pct).abs() <= NOTABLE_CHANGE * held_pct,
+        (held_pct, now_pct) => held_pct == now_pct,
+    }
+}
+
+/// Of two payers that are neck and neck, the one that was named stays named.
+fn has_like_payer(held: &Report, now: &Report) -> bool {
+    let Some((name, held_pct)) = held.top_payer(|row| row.cost_cpu_pct(held.lead)) else {
+        return true;
+    };
+    let top_pct = now.top_payer(|row| row.cost_cpu_pct(now.lead));
+    let own_pct = now.top_payer(|row| {
+        let is_counted = row.process().is_none() || row.name() == name;
+        row.cost_cpu_pct(now.lead).filter(|_| is_counted)
+    });
+    [top_pct, own_pct].iter().all(|it| {
+        it.as_ref()
+            .is_some_and(|(_, pct)| (pct - held_pct).abs() <= NOTABLE_SHARE_PCT)
+    })
+}

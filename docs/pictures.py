@@ -77,6 +77,9 @@ class Terminal:
 
 def draw_cell(draw: ImageDraw.ImageDraw, x: int, y: int, cell: pyte.screens.Char) -> None:
     colour = PALETTE.get(cell.fg, FAINT if cell.italics else FOREGROUND)
+    if cell.bg != "default":
+        draw.rectangle((x, y, x + CELL_WIDTH - 1, y + CELL_HEIGHT - 1), fill=f"#{cell.bg}")
+        colour = f"#{cell.fg}"
     if cell.reverse:
         draw.rectangle((x, y, x + CELL_WIDTH - 1, y + CELL_HEIGHT - 1), fill=colour)
         colour = BACKGROUND

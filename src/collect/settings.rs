@@ -22,7 +22,7 @@ pub struct Settings {
     /// Read each process's user and command line, which only the screen shows.
     pub with_launches: bool,
     pub selection: Selection,
-    /// Among thousands of processes, only so many keep a row of their own. `None` keeps all.
+    /// Well past this many processes, faint namesakes share a row. `None` keeps all.
     pub kept_rows: Option<usize>,
 }
 

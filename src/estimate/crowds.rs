@@ -3,26 +3,38 @@
 //! Estimating and pricing a row takes far longer than reading a process's clock, and nobody reads
 //! ten thousand rows. A sum is also estimated better than its parts, most of which no window saw.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
 use crate::model::observation::{AccountSource, ObservedProcess, Polled};
 use crate::model::sample::Identity;
 use crate::model::syscall::combine_calls;
 
-/// The `kept_rows` that ran longest stay apart, as does any process that `is_wanted` names.
-pub fn fold(
-    processes: &mut Vec<ObservedProcess>,
-    kept_rows: usize,
-    is_wanted: impl Fn(u32) -> bool,
-) {
+/// Among like processes, which ran longest is mostly chance, and is swayed by the probe itself. So
+/// one is faint unless it ran this many times as long as the last that there is room for.
+const STANDS_OUT_BY: u64 = 8;
+const SMALLEST_CROWD: usize = 50;
+
+/// Does nothing up to twice `kept_rows`. Any process that `is_wanted` names stays apart.
+pub fn fold(processes: &mut Vec<ObservedProcess>, kept_rows: usize, is_wanted: impl Fn(u32) -> bool) {
     if processes.len() <= 2 * kept_rows {
         return;
     }
     let mut times_ns: Vec<u64> = processes.iter().map(|it| it.rough_cpu_ns()).collect();
-    let (_, &mut faint_ns, _) = times_ns.select_nth_unstable_by(kept_rows, |a, b| b.cmp(a));
+    let (_, &mut last_ns, _) = times_ns.select_nth_unstable_by(kept_rows, |a, b| b.cmp(a));
+    let is_faint = |process: &ObservedProcess| {
+        process.rough_cpu_ns() <= last_ns.saturating_mul(STANDS_OUT_BY)
+            && is_plain(process)
+            && !is_wanted(process.who.pid)
+    };
+    let mut namesakes: FxHashMap<Arc<str>, usize> = FxHashMap::default();
+    for process in processes.iter().filter(|process| is_faint(process)) {
+        *namesakes.entry(process.who.name.clone()).or_default() += 1;
+    }
     let mut crowds: FxHashMap<(Identity, bool), ObservedProcess> = FxHashMap::default();
     processes.retain_mut(|process| {
-        if process.rough_cpu_ns() > faint_ns || !is_plain(process) || is_wanted(process.who.pid) {
+        if !is_faint(process) || namesakes[&process.who.name] < SMALLEST_CROWD {
             return true;
         }
         let who = Identity {

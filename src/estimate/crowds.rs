@@ -17,7 +17,11 @@ const STANDS_OUT_BY: u64 = 8;
 const SMALLEST_CROWD: usize = 50;
 
 /// Does nothing up to twice `kept_rows`. Any process that `is_wanted` names stays apart.
-pub fn fold(processes: &mut Vec<ObservedProcess>, kept_rows: usize, is_wanted: impl Fn(u32) -> bool) {
+pub fn fold(
+    processes: &mut Vec<ObservedProcess>,
+    kept_rows: usize,
+    is_wanted: impl Fn(u32) -> bool,
+) {
     if processes.len() <= 2 * kept_rows {
         return;
     }

@@ -3,6 +3,8 @@
 //! A label goes into recordings and metrics, and a command line can hold secrets. So a label is only
 //! ever the word that the interpreter takes as its program, and only if that looks like a plain name.
 
+use std::borrow::Cow;
+
 const LONGEST_LABEL: usize = 64;
 /// Many services have a script of such a name, so its folder is named too.
 const COMMON_STEMS: [&str; 9] = [
@@ -131,6 +133,11 @@ pub fn of(words: &[String], working_folder: impl FnOnce() -> Option<String>) -> 
     let is_plain = |c: char| c.is_alphanumeric() || "._-+$/".contains(c);
     (!label.is_empty() && label.len() <= LONGEST_LABEL && label.chars().all(is_plain))
         .then_some(label)
+}
+
+/// `nginx`, or `orders.py (python3)`. The label is first, so that a cut leaves what tells most.
+pub fn title<'a>(name: &'a str, label: Option<&str>) -> Cow<'a, str> {
+    label.map_or(name.into(), |label| format!("{label} ({name})").into())
 }
 
 fn telling_folder(path: &str, working_folder: impl FnOnce() -> Option<String>) -> Option<String> {

@@ -73,6 +73,7 @@ pub struct Effort {
 pub struct Owner {
     pub pid: u32,
     pub name: String,
+    pub label: Option<String>,
     pub cgroup: Option<String>,
     /// How many CPUs it kept busy, if it lived long enough to tell.
     pub busy_cpus: Option<f64>,
@@ -160,6 +161,12 @@ impl Capture {
         self.sites.iter().map(|site| site.per_s).sum()
     }
 
+    /// The label of a site's process, unless that has since become another program.
+    pub fn label_at(&self, site: &Site) -> Option<&str> {
+        let owner = self.owner(site.pid).filter(|it| *it.name == *site.name)?;
+        owner.label.as_deref()
+    }
+
     pub fn owner(&self, pid: u32) -> Option<&Owner> {
         self.processes.iter().find(|owner| owner.pid == pid)
     }
@@ -174,7 +181,7 @@ impl Capture {
                     .as_deref()
                     .is_some_and(|own| is_under(own, wanted))
             };
-            chosen.is_none_or(|it| it.holds(owner.pid, &owner.name, None))
+            chosen.is_none_or(|it| it.holds(owner.pid, &owner.name, owner.label.as_deref()))
                 && cgroup.is_none_or(is_under)
         });
         let kept: BTreeSet<u32> = narrow.processes.iter().map(|owner| owner.pid).collect();

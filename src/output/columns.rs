@@ -173,6 +173,9 @@ fn members(row: &Row) -> Value {
 }
 
 fn command(row: &Row) -> Cow<'_, str> {
+    if let Subject::Group { name, members, .. } = &row.subject {
+        return format!("{name} x{members}").into();
+    }
     match row.process() {
         Some(process) if process.who.pid_is_hosts => format!("host:{}", process.who.title()).into(),
         Some(process) if process.folded > 0 => format!("{} x{}", row.name(), process.folded).into(),
@@ -226,8 +229,8 @@ pub static PID: Column = Column::number("pid", "PID", 7, Count, id).help("The pr
 pub static TID: Column = Column::number("tid", "TID", 7, Count, id).help("A thread's id.");
 pub static THREAD: Column =
     Column::text("thread", "THREAD", 13, Row::name).help("A thread's name.");
-pub static COMMAND: Column = Column::text("name", "COMMAND", 15, command)
-    .help("The process's name, after its script, jar or main class if it is an interpreter. host: marks one outside this PID namespace, under the host's pid. x900 marks the sum of so many faint or ended processes.");
+pub static COMMAND: Column = Column::text("name", "COMMAND", 17, command)
+    .help("The process's name, after its script, jar or main class if it is an interpreter. host: marks one outside this PID namespace, under the host's pid. x4 marks the sum of so many processes.");
 pub static GROUP: Column = Column::text("group", "GROUP", 22, Row::name)
     .help("A service or container, after what tells it from its namesakes; or a command.");
 pub static SYSCALL: Column = Column::text("syscall", "SYSCALL", 20, Row::name)

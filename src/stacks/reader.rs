@@ -139,6 +139,7 @@ impl Reader {
         });
         if met.owner.name != *name {
             met.owner.name = name.to_string();
+            met.owner.label = pid_files::label(tid, &name);
         }
     }
 

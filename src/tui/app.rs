@@ -145,8 +145,8 @@ pub struct App {
     pub replay_speed: f64,
     pub view: View,
     pub mode: Mode,
-    /// The CPUs', processes' and syscalls' lists, each with what has been opened under it.
-    listings: [Vec<Listing>; 3],
+    /// The CPUs', processes', syscalls' and Overview's lists, each with what has been opened under it.
+    listings: [Vec<Listing>; 4],
     /// How far the Host view or the help is scrolled.
     pub text_scroll: usize,
     pub curve_choice: usize,
@@ -180,8 +180,13 @@ impl App {
             replay_speed: 1.0,
             view: View::Overview,
             mode: Mode::Normal,
-            listings: [Topic::Cpus, Topic::Processes, Topic::Syscalls]
-                .map(|topic| vec![Listing::new(topic)]),
+            listings: [
+                Topic::Cpus,
+                Topic::Processes,
+                Topic::Syscalls,
+                Topic::Programs,
+            ]
+            .map(|topic| vec![Listing::new(topic)]),
             text_scroll: 0,
             curve_choice: 0,
             calibration: None,
@@ -208,30 +213,23 @@ impl App {
         match self.view {
             View::Cpus => 0,
             View::Syscalls => 2,
+            View::Overview => 3,
             _ => 1,
         }
     }
 
-    /// The current view's lists; never empty. The Overview and the Curve share the processes'.
+    /// The current view's lists; never empty. The Curve shares the processes'.
     pub fn stack(&mut self) -> &mut Vec<Listing> {
         &mut self.listings[self.stack_number()]
     }
 
     pub fn listing(&self) -> &Listing {
         let stack = &self.listings[self.stack_number()];
-        &stack[if self.view == View::Overview {
-            0
-        } else {
-            stack.len() - 1
-        }]
+        &stack[stack.len() - 1]
     }
 
     pub fn listing_mut(&mut self) -> &mut Listing {
-        let at = if self.view == View::Overview {
-            0
-        } else {
-            self.stack().len() - 1
-        };
+        let at = self.stack().len() - 1;
         &mut self.stack()[at]
     }
 

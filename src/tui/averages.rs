@@ -13,8 +13,10 @@ use crate::model::sample::Sample;
 const RECENT: Duration = Duration::from_secs(10);
 /// Within this much, one more sample would overshoot `RECENT` and not reach it.
 const RECENT_SLACK: Duration = Duration::from_millis(50);
-/// A verdict stands until its cost moves by this share, which is well inside any range.
-const NOTABLE_CHANGE: f64 = 0.08;
+/// For its first ten seconds a verdict stands unless its cost moves by the first share, and after
+/// that by the second. Both are well inside any range.
+const GROSS_CHANGE: f64 = 0.3;
+const NOTABLE_CHANGE: f64 = 0.05;
 /// Or until its top payer's share of the cost moves by this many points.
 const NOTABLE_SHARE_PCT: f64 = 15.0;
 const LONGEST_HELD_MS: u64 = 30_000;
@@ -97,11 +99,18 @@ impl Judgement {
     /// Whether a fresh judgement says much the same, so that this one can stay while it is read.
     pub fn agrees_with(&self, fresh: &Self) -> bool {
         let (held, now) = (&self.report, &fresh.report);
-        let is_young = now.end_unix_ms.abs_diff(held.end_unix_ms) < LONGEST_HELD_MS;
-        is_young
+        let age_ms = now.end_unix_ms.abs_diff(held.end_unix_ms);
+        let is_being_read = Duration::from_millis(age_ms) <= RECENT + RECENT_SLACK;
+        let most_change = if is_being_read {
+            GROSS_CHANGE
+        } else {
+            NOTABLE_CHANGE
+        };
+        age_ms < LONGEST_HELD_MS
             && held.lead == now.lead
             && held.is_idle() == now.is_idle()
-            && (held.is_idle() || (has_like_cost(held, now) && has_like_payer(held, now)))
+            && (held.is_idle()
+                || (has_like_cost(held, now, most_change) && has_like_payer(held, now)))
             && self.leading_advice_is_in(fresh)
             && fresh.leading_advice_is_in(self)
     }
@@ -112,9 +121,9 @@ impl Judgement {
     }
 }
 
-fn has_like_cost(held: &Report, now: &Report) -> bool {
+fn has_like_cost(held: &Report, now: &Report, most_change: f64) -> bool {
     match (held.total.loss_pct(held.lead), now.total.loss_pct(now.lead)) {
-        (Some(held_pct), Some(now_pct)) => (now_pct - held_pct).abs() <= NOTABLE_CHANGE * held_pct,
+        (Some(held_pct), Some(now_pct)) => (now_pct - held_pct).abs() <= most_change * held_pct,
         (held_pct, now_pct) => held_pct == now_pct,
     }
 }

@@ -126,7 +126,7 @@ pub static BINDINGS: &[Binding] = &[
     bind(List, "P", ["", "sort by CPU time"], Change(|app, _| app.sort_by_any_of(&[&columns::CPU_TIME, &columns::BUSY]))),
     bind(List, "N", ["", "sort by pid"], Change(|app, _| app.sort_by_any_of(&[&columns::PID]))),
     bind(List, "r R I", ["", "reverse the order"], Change(|app, _| app.listing_mut().reversed ^= true)),
-    bind(List, "c", ["", "show each process's user and command line"], Change(|app, _| app.listing_mut().shows_launch ^= true)),
+    bind(List, "c", ["", "show each process's user and command line"], Change(|app, _| app.toggle_launches())),
     bind(Anywhere, "g", ["", "group processes by service or container, by command, or not at all"], Change(|app, _| app.next_grouping())),
 
     bind(Live, "b", ["calibrate", "calibrate on this host (asks first)"], Change(|app, _| app.ask_to_calibrate())),

@@ -273,10 +273,13 @@ impl App {
         }
     }
 
+    pub(super) fn toggle_launches(&mut self) {
+        self.view = View::Processes;
+        self.listing_mut().shows_launch ^= true;
+    }
+
     pub(super) fn next_grouping(&mut self) {
-        if self.view != View::Overview {
-            self.view = View::Processes;
-        }
+        self.view = View::Processes;
         let topic = match self.stack()[0].topic {
             Topic::Processes => Topic::Groups(GroupBy::Cgroup),
             Topic::Groups(GroupBy::Cgroup) => Topic::Groups(GroupBy::Command),

@@ -11,6 +11,8 @@ use crate::output::columns::{self, Column, Columns, Getter};
 pub enum Topic {
     Cpus,
     Processes,
+    /// The processes, with each pool of workers as one row.
+    Programs,
     Groups(GroupBy),
     Members(GroupKey),
     Syscalls,
@@ -73,7 +75,9 @@ impl Listing {
                 &[&columns::COMMAND_LINE],
             ]
             .concat(),
-            Topic::Processes | Topic::Members(..) => columns::for_processes(lead, total),
+            Topic::Processes | Topic::Programs | Topic::Members(..) => {
+                columns::for_processes(lead, total)
+            }
             Topic::Groups(_) => columns::for_groups(lead, total),
             Topic::Syscalls => [
                 &[&columns::SYSCALL][..],
@@ -104,6 +108,7 @@ impl Listing {
         let mut rows: Vec<Cow<Row>> = match &self.topic {
             Topic::Cpus => report.selected_cpus().map(Cow::Borrowed).collect(),
             Topic::Processes => processes().map(Cow::Borrowed).collect(),
+            Topic::Programs => report.programs(),
             Topic::Groups(by) => owned(report.groups(*by)),
             Topic::Members(key) => processes()
                 .filter(|row| key.holds(row))
@@ -117,7 +122,12 @@ impl Listing {
         };
         if !self.filter.is_empty() {
             let wanted = self.filter.to_lowercase();
-            rows.retain(|row| searched_text(row).to_lowercase().contains(&wanted));
+            let matches = |row: &Row| searched_text(row).to_lowercase().contains(&wanted);
+            let matching: Vec<&Row> = processes().filter(|row| matches(row)).collect();
+            rows.retain(|row| match &row.subject {
+                Subject::Group { key, .. } if matching.iter().any(|it| key.holds(it)) => true,
+                _ => matches(row),
+            });
         }
         if let Some(column) = self.sort.filter(|column| column.key != columns::CPU.key) {
             rows.sort_by(|a, b| compare(column, a, b));

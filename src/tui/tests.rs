@@ -380,6 +380,23 @@ fn the_verdict_and_the_advice_hold_still_until_the_load_changes() {
 }
 
 #[test]
+fn the_overview_shows_a_pool_as_one_row_that_opens_to_its_workers() {
+    let mut busy = neck_and_neck(0);
+    busy.processes
+        .extend((10..30).map(|pid| process(pid, "nginx", 20.0, &[("read", 200_000)])));
+    let mut app = app_showing(KptiState::On, true, [busy]);
+    let shown = screen(&mut app, 80, 24);
+    assert!(
+        ["nginx x20", "orders.py", "billing.py"]
+            .iter()
+            .all(|it| shown.contains(it)),
+        "{shown}"
+    );
+    press(&mut app, "\n");
+    assert!(screen(&mut app, 80, 24).contains("Processes in nginx: 20"));
+}
+
+#[test]
 fn a_key_shows_now_the_last_ten_seconds_and_all_since_the_start() {
     let mut app = busy_app(KptiState::On, true);
     let spans_s = [(); 3].map(|()| {

@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 use crate::analysis::report::{Lead, Report, Row};
 use crate::cost::CostModel;
 use crate::model::host::Host;
+use crate::model::label;
 use crate::model::sample::{Identity, ProcessSample, Sample};
 use crate::model::stacks::{By, Capture, Site};
 use crate::model::syscall::{SyscallCount, combine_calls};
@@ -85,11 +86,14 @@ impl Hotspots {
         let mut places = BTreeMap::new();
         let mut spots: Vec<Spot> = Vec::new();
         for spot in &self.spots {
+            let mut spot = spot.clone();
+            let label = self.capture.label_at(&spot.site);
+            spot.site.name = label::title(&spot.site.name, label).into();
             let mut key = merge::key_of(&spot.site);
             key.0 = 0;
             let place = *places.entry(key).or_insert(spots.len());
             let Some(known) = spots.get_mut(place) else {
-                spots.push(spot.clone());
+                spots.push(spot);
                 continue;
             };
             merge::absorb(&mut known.site, &spot.site, spot.site.per_s);

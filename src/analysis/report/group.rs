@@ -1,17 +1,18 @@
 //! Other cuts of a report's processes: by cgroup, by command name, and by syscall.
 
-use std::borrow::Cow;
+use std::borrow::{Borrow, Cow};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::{Cost, IDLE_PROCESS_SHARE, Lead, Report, Row, Subject, SyscallRate, sums};
 use crate::cost::{Estimate, Span};
-use crate::model::cgroup;
 use crate::model::host::Tlb;
 use crate::model::reason::Reason;
 use crate::model::sample::Identity;
 use crate::model::value::{Quality, measured, number};
+use crate::model::{cgroup, label};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GroupBy {
@@ -53,23 +54,17 @@ impl GroupKey {
     }
 
     pub fn title(&self) -> String {
-        match self.clone() {
-            Self::Command { name, label } => {
-                let who = Identity {
-                    name,
-                    label,
-                    ..Identity::default()
-                };
-                who.title().into_owned()
-            }
-            Self::Cgroup(path) => path.map_or_else(|| "(unknown)".into(), |it| cgroup::title(&it)),
+        match self {
+            Self::Command { name, label } => label::title(name, label.as_deref()).into_owned(),
+            Self::Cgroup(path) => path.as_deref().map_or("(unknown)".into(), cgroup::title),
         }
     }
 }
 
 /// Sorts by cost, then by CPU time. Rows are large, so the keys are sorted and each row moves once.
-pub fn dearest_first(mut rows: Vec<Row>, lead: Lead) -> Vec<Row> {
+pub fn dearest_first<R: Borrow<Row>>(mut rows: Vec<R>, lead: Lead) -> Vec<R> {
     rows.sort_by_cached_key(|row| {
+        let row: &Row = row.borrow();
         // A crowd ranks as one of its members would.
         let members = row.process_count().max(1) as f64;
         let figures = [row.cost_cpu_pct(lead), number(&row.busy_pct)];
@@ -79,21 +74,35 @@ pub fn dearest_first(mut rows: Vec<Row>, lead: Lead) -> Vec<Row> {
 }
 
 impl Report {
-    pub fn groups(&self, by: GroupBy) -> Vec<Row> {
-        let mut members: std::collections::BTreeMap<GroupKey, Vec<&Row>> = Default::default();
+    fn members_by(&self, by: GroupBy) -> BTreeMap<GroupKey, Vec<&Row>> {
+        let mut members: BTreeMap<GroupKey, Vec<&Row>> = BTreeMap::new();
         for row in &self.processes {
             if let Some(process) = row.process() {
                 let key = GroupKey::of(by, &process.who);
                 members.entry(key).or_default().push(row);
             }
         }
+        members
+    }
+
+    pub fn groups(&self, by: GroupBy) -> Vec<Row> {
+        let groups = self.members_by(by).into_iter();
         dearest_first(
-            members
-                .into_iter()
-                .map(|(key, rows)| sum_rows(key, &rows))
-                .collect(),
+            groups.map(|(key, rows)| sum_rows(key, &rows)).collect(),
             self.lead,
         )
+    }
+
+    /// The processes, with those that run the same program as one row.
+    pub fn programs(&self) -> Vec<Cow<'_, Row>> {
+        let mut rows = Vec::new();
+        for (key, members) in self.members_by(GroupBy::Command) {
+            rows.push(match members[..] {
+                [only] if only.process_count() == 1 => Cow::Borrowed(only),
+                _ => Cow::Owned(sum_rows(key, &members)),
+            });
+        }
+        dearest_first(rows, self.lead)
     }
 
     /// A row for each syscall that these processes make, dearest first.
@@ -209,7 +218,7 @@ fn sum_rows(key: GroupKey, rows: &[&Row]) -> Row {
             cost.quality = Quality::Sampled;
         }
     }
-    let mut by_name: std::collections::BTreeMap<&Cow<str>, SyscallRate> = Default::default();
+    let mut by_name: BTreeMap<&Cow<str>, SyscallRate> = Default::default();
     for rate in rows.iter().flat_map(|row| &row.syscalls) {
         let known = by_name.entry(&rate.name);
         known

@@ -5,7 +5,7 @@ use serde_json::{Value as Json, json};
 use super::words;
 use crate::analysis::advice::Advice;
 use crate::analysis::hotspots::{Hotspots, Spot};
-use crate::model::stacks::{Effort, Share, ThreadRate};
+use crate::model::stacks::{Capture, Effort, Share, ThreadRate};
 use crate::output::json::{self as common, SCHEMA, rounded};
 use crate::text::human::timestamp;
 
@@ -20,7 +20,7 @@ pub fn json(hotspots: &Hotspots, advice: &[Advice], top: usize) -> Json {
         "probe": probe(&capture.effort),
         "advice": common::advice(advice),
         "notes": words::notes(hotspots),
-        "sites": hotspots.spots.iter().take(top).map(site).collect::<Json>(),
+        "sites": hotspots.spots.iter().take(top).map(|spot| site(capture, spot)).collect::<Json>(),
         "threads": capture.threads.iter().map(thread).collect::<Json>(),
     })
 }
@@ -37,11 +37,12 @@ fn probe(effort: &Effort) -> Json {
     })
 }
 
-fn site(spot: &Spot) -> Json {
+fn site(capture: &Capture, spot: &Spot) -> Json {
     let site = &spot.site;
     json!({
         "pid": site.pid,
         "name": site.name,
+        "label": capture.label_at(site),
         "syscall": site.syscall.map(|id| id.name()),
         "per_s": rounded(site.per_s),
         "share_pct": rounded(spot.share_pct),

@@ -43,7 +43,10 @@ pub fn cost_title(hotspots: &Hotspots) -> &'static str {
 pub fn heading(hotspots: &Hotspots) -> String {
     let capture = &hotspots.capture;
     let who = match (&capture.scope, &capture.processes[..]) {
-        (Some(scope), [only]) if scope.starts_with("pid") => format!("{} ({scope})", only.name),
+        (Some(scope), [only]) if scope.starts_with("pid") => {
+            let name = only.label.as_ref().unwrap_or(&only.name);
+            format!("{name} ({scope})")
+        }
         (Some(scope), [first, rest @ ..])
             if scope.starts_with("pid") && rest.iter().all(|it| it.name == first.name) =>
         {

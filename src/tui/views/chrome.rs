@@ -114,7 +114,8 @@ fn verdict(app: &App, width: u16) -> Text<'static> {
         rest.push_span(format!(" {sentence}"));
     }
     if app.period == Period::Now && app.demo.is_none() {
-        rest.push_span(" (10 s average)".dim());
+        let span = human::seconds(report.interval_s);
+        rest.push_span(format!(" ({span} average)").dim());
     }
     if cost.width() + 2 <= width.into() {
         return vec![cost.into(), rest].into();

@@ -12,6 +12,7 @@ use crate::cost::curve::{self, COMBINATIONS, Curve};
 use crate::model::host::{Arch, Tlb};
 use crate::output::calibration::working_set_label;
 use crate::output::plot::{Mark, Plot, curve_color, curve_tag};
+use crate::output::table::shorten;
 use crate::text::human::{count, percent, printable};
 use crate::tui::app::App;
 use crate::tui::demo::Demo;
@@ -19,6 +20,9 @@ use crate::tui::demo::Demo;
 const SIDE_WIDTH: u16 = 46;
 /// From this width the legend stands beside the plot.
 const WIDE: u16 = 120;
+
+/// The legend has half of 80 columns for each entry.
+const LONGEST_OWNER: usize = 14;
 
 struct LivePoint {
     symbol: &'static str,
@@ -54,7 +58,7 @@ impl LivePoint {
         });
         Line::from(vec![
             format!(" {} ", self.symbol).bold(),
-            format!("{}: {figures}", self.label).into(),
+            format!("{}: {figures}", shorten(&self.label, LONGEST_OWNER)).into(),
         ])
     }
 }
@@ -164,7 +168,7 @@ fn draw_live(app: &App, chosen: Option<&Row>, mut area: Rect, buffer: &mut Buffe
     }
     let mut labels: Vec<String> = curves
         .iter()
-        .map(|it| format!("{owner}, {}", it.label()))
+        .map(|it| format!("{}, {}", shorten(&owner, LONGEST_OWNER), it.label()))
         .collect();
 
     let profile = match &app.calibration {

@@ -172,13 +172,14 @@ fn scrolled(app: &mut App, lines: Vec<Line>, area: Rect, buffer: &mut Buffer) {
     let last = lines.len().saturating_sub(area.height.into());
     app.text_scroll = app.text_scroll.min(last);
     app.drawn.rows = area;
-    Paragraph::new(lines.into_iter().skip(app.text_scroll).collect::<Vec<_>>())
-        .render(area, buffer);
+    let mut text_area = area;
     if app.text_scroll < last {
         Line::from(" more ▼".reversed())
             .right_aligned()
-            .render(take_bottom(&mut { area }, 1), buffer);
+            .render(take_bottom(&mut text_area, 1), buffer);
     }
+    Paragraph::new(lines.into_iter().skip(app.text_scroll).collect::<Vec<_>>())
+        .render(text_area, buffer);
 }
 
 fn heading(title: &str) -> Line<'_> {

@@ -158,8 +158,7 @@ fn facts(row: &Row, lead: Lead) -> Vec<Line<'static>> {
     let memory = match (&row.syscalls_per_s, process.working_set) {
         (Err(why), _) => format!(" No syscalls: {}", printable(&why.to_string())).dim(),
         (_, None) => {
-            format!(" {resident}working set unknown, so the range allows for any (w measures it)")
-                .dim()
+            format!(" {resident}working set unknown (w measures it, and narrows the range)").dim()
         }
         (_, Some(set)) => {
             let (data, text) = (share(set.data_huge_pct()), share(set.text_huge_pct()));

@@ -21,7 +21,7 @@ use crate::record::profiles::Choice;
 
 /// Advice is ranked on the workload, so a live host is watched for this long.
 const GLANCE: Duration = Duration::from_millis(500);
-const MOST_GLANCES: usize = 4;
+const MOST_GLANCES: usize = 6;
 
 pub fn run(args: &Check) -> Result<()> {
     if let Some(path) = &args.log {

@@ -160,15 +160,18 @@ fn null_price_ns(profile: &Profile, tlb: Tlb, page_factor: f64) -> Span {
     }
 }
 
+/// The call itself. On a slow host that is slow too, so it has a share as well as a time.
+pub fn bare_call_ns(whole_ns: f64) -> Span {
+    const CALL_NS: Span = Span::new(FASTEST_SYSCALL_NS, 66.0, 110.0);
+    const CALL_SHARE: Span = Span::new(0.0, 0.1, 0.3);
+    CALL_NS.zip(CALL_SHARE * whole_ns, f64::max)
+}
+
 /// KPTI's part of a timed null syscall: what is left after the call itself and the other
 /// mitigations, but not much less than any published host paid.
 fn share_of_null_ns(profile: &Profile) -> Span {
-    /// The call itself. On a slow host that is slow too, so it has a share as well as a time.
-    const CALL_NS: Span = Span::new(FASTEST_SYSCALL_NS, 66.0, 110.0);
-    const CALL_SHARE: Span = Span::new(0.0, 0.1, 0.3);
     let whole_ns = profile.entry_ns(Entry::Null).unwrap_or(0.0);
-    let not_kpti_ns = CALL_NS.zip(CALL_SHARE * whole_ns, f64::max)
-        + super::tariff::others_per_syscall_ns(profile);
+    let not_kpti_ns = bare_call_ns(whole_ns) + super::tariff::others_per_syscall_ns(profile);
     let left_ns = Span::new(
         whole_ns - not_kpti_ns.high,
         whole_ns - not_kpti_ns.mid,

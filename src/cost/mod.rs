@@ -14,6 +14,7 @@ mod tests;
 mod workload;
 
 pub use crate::model::span::Span;
+pub use calibrated::whole_entry_ns;
 pub use charge::{Charge, MOST_LOSS};
 pub use model::{Charges, CostModel};
 pub use prices::{Basis, Prices};

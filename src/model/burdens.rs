@@ -57,6 +57,15 @@ pub struct TaxSamples {
     pub in_tracing: u32,
 }
 
+impl TaxSamples {
+    /// Fewer say nothing of a process.
+    pub const FEWEST: u32 = 20;
+
+    pub fn are_enough(&self) -> bool {
+        self.all >= Self::FEWEST
+    }
+}
+
 /// KVM's own counters, by the names of their files, and what each counts.
 pub const EXIT_REASONS: [(&str, &str); 7] = [
     ("io_exits", "io"),

@@ -5,16 +5,20 @@ use serde_json::{Value as Json, json};
 use super::columns::{self, Column, Unit};
 use super::json::{SCHEMA, rounded};
 use super::table::{labelled, shorten};
-use crate::analysis::diff::{Diff, Pair, Summary};
+use crate::analysis::diff::{Diff, Pair, Split, Summary};
 use crate::model::value::{Quality, number};
 use crate::text::human::{self, printable};
 
 const WIDTH: usize = 80;
 
 fn compared() -> impl Iterator<Item = &'static Column> {
-    columns::COUNTED
-        .into_iter()
-        .chain([&columns::LOSS, &columns::KPTI_TIME])
+    columns::COUNTED.into_iter().chain([
+        &columns::LOSS,
+        &columns::KPTI_TIME,
+        &columns::ALL_LOSS,
+        &columns::ALL_TIME,
+        &columns::VM_EXITS,
+    ])
 }
 
 fn pair(column: &Column, before: &Summary, after: &Summary) -> Pair {
@@ -73,9 +77,59 @@ pub fn text(diff: &Diff, before: &Summary, after: &Summary) -> String {
         let text = format!("{}: {} -> {}", change.what, change.before, change.after);
         lines.extend(labelled("", 2, &text, WIDTH));
     }
+    lines.extend(diff.split.iter().flat_map(split_lines));
     lines.extend(rates(before, after));
     lines.extend(movers(diff));
     lines.join("\n") + "\n"
+}
+
+fn split_lines(split: &Split) -> Vec<String> {
+    let mut lines = vec![format!(
+        "\n{:<46}{:>10} {:>20}",
+        "What explains the change", "SHARE", "RANGE"
+    )];
+    let row = |label: &str, share: String, range: String| {
+        let label = shorten(&printable(label), 43);
+        format!("  {label:<44}{share:>10} {range:>20}")
+            .trim_end()
+            .to_owned()
+    };
+    for part in &split.parts {
+        lines.push(
+            match part
+                .explains_pct
+                .map(|pct| pct.map(|pct| pct.round() + 0.0))
+            {
+                Some(pct) => row(
+                    &part.change,
+                    format!("{}%", pct.mid),
+                    format!("{}% to {}%", pct.low, pct.high),
+                ),
+                None => row(&part.change, "not priced".into(), String::new()),
+            },
+        );
+    }
+    lines.push(row(
+        "unexplained",
+        format!("{}%", split.unexplained_pct.round() + 0.0),
+        String::new(),
+    ));
+    lines
+}
+
+fn causes(split: &Split) -> Json {
+    let mut causes = Vec::new();
+    for part in &split.parts {
+        let pct = part.explains_pct.map(|pct| pct.map(rounded));
+        causes.push(json!({
+            "id": part.subject.id(),
+            "change": part.change,
+            "explains_pct": pct.map(|pct| pct.mid),
+            "explains_low_pct": pct.map(|pct| pct.low),
+            "explains_high_pct": pct.map(|pct| pct.high),
+        }));
+    }
+    causes.into()
 }
 
 fn rates(before: &Summary, after: &Summary) -> Vec<String> {
@@ -173,6 +227,8 @@ pub fn json(diff: &Diff, before: &Summary, after: &Summary) -> Json {
         "kpti_explains_pct": diff.kpti_explains_pct.map(|share| rounded(share.mid)),
         "kpti_explains_low_pct": diff.kpti_explains_pct.map(|share| rounded(share.low)),
         "kpti_explains_high_pct": diff.kpti_explains_pct.map(|share| rounded(share.high)),
+        "causes": diff.split.as_ref().map_or(json!([]), causes),
+        "unexplained_pct": diff.split.as_ref().map(|split| rounded(split.unexplained_pct)),
         "before": side(before),
         "after": side(after),
         "host_changes": diff.host_changes,

@@ -8,7 +8,7 @@ use crate::sys::process::thread_cpu_time;
 
 /// The list takes the kernel about 0.1 s to print, so it is read in parts with rests between.
 const LINES_PER_PART: usize = 2000;
-const REST_OVER_WORK: u32 = 3;
+const REST_OVER_WORK: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Purpose {

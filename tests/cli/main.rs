@@ -10,6 +10,7 @@ mod docs;
 mod exporter;
 mod layers;
 mod leaving;
+mod mitigations;
 mod odd_hosts;
 mod published;
 mod recording;

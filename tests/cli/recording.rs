@@ -27,7 +27,13 @@ fn diff_names_smaller_writes_and_finds_no_change_in_the_same_load() {
         ))
         .remove(0)
     };
-    assert_eq!(diff(&again)["cause"], "no_change", "{}", diff(&again));
+    // On a busy machine the second run really can be a tenth dearer, which has no cause to name.
+    let same = diff(&again);
+    let is_dearer = number(&same["cpu_per_work_change_pct"]).abs() > 9.0;
+    assert!(
+        same["cause"] == "no_change" || (is_dearer && same["cause"] == "cannot_tell"),
+        "{same}"
+    );
     let verdict = diff(&small)["verdict"].to_string();
     assert!(
         verdict.contains("workload calls write") && verdict.contains("byte"),

@@ -79,8 +79,8 @@ fn on_linux_6_1_the_same_holds_and_two_boots_give_a_paired_profile() {
         kptitop bench --baseline paired.json 2>kpti-on
         kptitop estimate --syscalls 20k --profile none 2>misfit
         kptitop trial no-pcid -- true 2>trial
-        sed 's/\"spectre_v1\": \".*\"/\"spectre_v1\": \"Vulnerable\"/' /off.json >/tmp/unmitigated.json
-        kptitop bench --baseline /tmp/unmitigated.json 2>unmitigated";
+        sed 's/\"kernel\": \".*\"/\"kernel\": \"9.9\"/' /off.json >/tmp/other.json
+        kptitop bench --baseline /tmp/other.json 2>other-kernel";
     let files = vec![(off.path("off.json"), "/off.json".into())];
     let on = Guest {
         files,
@@ -95,8 +95,7 @@ fn on_linux_6_1_the_same_holds_and_two_boots_give_a_paired_profile() {
     assert!(on.text("misfit").contains("don't fit this host"));
     assert!(on.text("trial").contains("already empties the TLB"));
     assert!(
-        on.text("kpti-on").contains("made with KPTI on")
-            && on.text("unmitigated").contains("spectre_v1")
+        on.text("kpti-on").contains("made with KPTI on") && on.text("other-kernel").contains("9.9")
     );
     assert!(
         advises(&on, "pcid_hidden") && !advises(&on, "not_the_cause"),

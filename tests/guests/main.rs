@@ -7,6 +7,7 @@ mod support;
 mod arm64;
 mod hazards;
 mod kpti;
+mod mitigations;
 mod privileges;
 mod stacks;
 

@@ -27,6 +27,8 @@ pub struct Guest {
     pub kernel: &'static str,
     pub cpu: &'static str,
     pub cpus: u32,
+    /// Its clock advances by the instruction, so that this host's load can't move its timings.
+    pub counts_instructions: bool,
     pub boot_options: String,
     /// Files of this host, and their paths in the guest.
     pub files: Vec<(PathBuf, String)>,
@@ -74,6 +76,7 @@ impl Guest {
             kernel,
             cpu: "Skylake-Client",
             cpus: 2,
+            counts_instructions: false,
             boot_options,
             files: Vec::new(),
             time_limit_s: 200,
@@ -156,6 +159,8 @@ impl Guest {
         self.build_initramfs(&prepared, script, folder.path());
         let (machine, console) = if self.arch == "aarch64" {
             ("-M virt -icount shift=1", "ttyAMA0")
+        } else if self.counts_instructions {
+            ("-M pc -icount shift=3,sleep=off", "ttyS0")
         } else {
             ("-M pc", "ttyS0")
         };

@@ -1,13 +1,17 @@
-//! Compares two recordings: how much more CPU the work takes, and how much of that KPTI explains.
+//! Compares two recordings: how much more CPU the work takes, and what explains that.
 
+mod blame;
 mod movers;
+mod split;
 mod summary;
+mod suspects;
 #[cfg(test)]
 mod tests;
 mod verdict;
 mod work;
 
 pub use movers::{Pair, ProcessMove, SyscallMove};
+pub use split::Split;
 pub use summary::{Summarizer, Summary};
 pub use verdict::Cause;
 pub use work::Work;
@@ -23,6 +27,8 @@ pub struct Diff {
     pub work: Option<Work>,
     /// KPTI's share of the change in CPU time per unit of work.
     pub kpti_explains_pct: Option<Span>,
+    /// Present where the cost of a unit of work really changed.
+    pub split: Option<Split>,
     pub host_changes: Vec<HostChange>,
     pub processes: Vec<ProcessMove>,
     pub syscalls: Vec<SyscallMove>,
@@ -40,14 +46,22 @@ impl Diff {
         }
         let work = work::find(before, after, throughput);
         let host_changes = host_changes(before, after);
+        let suspects = suspects::find(before, after);
+        let status_files = before
+            .host
+            .mitigations
+            .keys()
+            .chain(after.host.mitigations.keys());
         let evidence = Evidence {
+            suspects: &suspects,
+            status_files: status_files.map(String::as_str).collect(),
             host_changes: &host_changes,
             syscalls: &syscalls,
             cpus_busy: Pair {
                 before: Some(summary::cpus_busy(&before.steps)),
                 after: Some(summary::cpus_busy(&after.steps)),
             },
-            kpti_loss: kpti_losses(before, after),
+            kpti_loss: suspects::kpti_losses(before, after),
             is_misfit: before
                 .report
                 .published_misfit
@@ -55,7 +69,7 @@ impl Diff {
                 .is_some(),
         };
         let mut verdict = match &work {
-            Some(work) => evidence.judge(work),
+            Some(work) => evidence.judge(work, Split::new(&suspects, before, after, work)),
             None => evidence.judge_without_unit(),
         };
         if partial.contains(&true) {
@@ -67,6 +81,7 @@ impl Diff {
             cause: verdict.cause,
             work,
             kpti_explains_pct: verdict.kpti_explains_pct,
+            split: verdict.split,
             host_changes,
             processes,
             syscalls,
@@ -75,6 +90,7 @@ impl Diff {
 }
 
 fn host_changes(before: &Summary, after: &Summary) -> Vec<HostChange> {
+    let audit_rules = [before, after].map(|it| Some(it.report.burdens.audit_rules?.to_string()));
     let [before, after] = [&before.host, &after.host];
     let cpu_counts = [before, after].map(|host| host.online_cpus.len().to_string());
     let mut changes = Vec::from_iter(HostChange::between(
@@ -84,6 +100,9 @@ fn host_changes(before: &Summary, after: &Summary) -> Vec<HostChange> {
     ));
     changes.extend(before.platform_changes(after));
     changes.extend(before.status_changes(after));
+    if let [Some(from), Some(to)] = audit_rules {
+        changes.extend(HostChange::between("audit rules", Some(&from), Some(&to)));
+    }
     changes.extend(HostChange::between(
         "CPUs online",
         Some(&cpu_counts[0]),
@@ -105,13 +124,4 @@ fn host_changes(before: &Summary, after: &Summary) -> Vec<HostChange> {
         after.clocksource.as_deref(),
     ));
     changes
-}
-
-/// KPTI's share of busy time on each side, as that side's table shows it.
-fn kpti_losses(before: &Summary, after: &Summary) -> Option<[Span; 2]> {
-    let [before, after] = [before, after].map(|side| {
-        let estimate = side.report.total.kpti.as_ref().ok()?;
-        Some(estimate.loss_pct.unwrap_or_default() * 0.01)
-    });
-    Some([before?, after?])
 }

@@ -10,6 +10,9 @@ use crate::model::cgroup;
 use crate::model::value::number;
 
 const MOST_SHOWN: usize = 8;
+/// Kernel workers and sleeping daemons come and go by less than this share of a CPU.
+const LEAST_CPU_MOVE_PCT: f64 = 1.0;
+const LEAST_CALLS_MOVE_PER_S: f64 = 50.0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Pair {
@@ -84,6 +87,18 @@ fn name_and_cgroup(row: &Row) -> Option<(String, String)> {
     ))
 }
 
+/// Kernel workers take turns at the same work, under names such as `kworker/0:1-events`.
+fn lasting_name(row: &Row) -> String {
+    let name = row.name();
+    let is_worker =
+        row.process().is_some_and(|it| it.who.kernel_thread) && name.starts_with("kworker/");
+    if is_worker {
+        "kworker".into()
+    } else {
+        name.into_owned()
+    }
+}
+
 pub fn find(before: &Summary, after: &Summary) -> (Vec<ProcessMove>, Vec<SyscallMove>) {
     let mut processes: BTreeMap<(String, Option<String>), (Pair, Pair)> = BTreeMap::new();
     let mut syscalls: BTreeMap<(String, &str), Pair> = BTreeMap::new();
@@ -95,7 +110,7 @@ pub fn find(before: &Summary, after: &Summary) -> (Vec<ProcessMove>, Vec<Syscall
             .filter_map(name_and_cgroup)
             .collect();
         for row in &side.report.processes {
-            let key = (row.name().into_owned(), cgroup_on_both_sides(row, &others));
+            let key = (lasting_name(row), cgroup_on_both_sides(row, &others));
             let (cpu_pct, calls) = processes.entry(key).or_insert((Pair::ABSENT, Pair::ABSENT));
             cpu_pct.add(is_after, number(&row.busy_pct));
             calls.add(is_after, number(&row.syscalls_per_s));
@@ -116,6 +131,10 @@ pub fn find(before: &Summary, after: &Summary) -> (Vec<ProcessMove>, Vec<Syscall
             syscalls_per_s,
         });
     }
+    process_moves.retain(|moved| {
+        moved.cpu_pct.difference().abs() >= LEAST_CPU_MOVE_PCT
+            || moved.syscalls_per_s.difference().abs() >= LEAST_CALLS_MOVE_PER_S
+    });
     let mut syscall_moves = Vec::new();
     for ((process, name), per_s) in syscalls {
         syscall_moves.push(SyscallMove {

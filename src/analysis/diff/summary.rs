@@ -22,6 +22,7 @@ pub struct Step {
 
 pub struct Summary {
     pub host: Host,
+    pub profile: Option<Profile>,
     pub samples: usize,
     /// Its processes are matched by name and cgroup, and kptitop's own are left out.
     pub report: Report,
@@ -114,6 +115,7 @@ impl Summarizer {
     pub fn finish(self, host: &Host, profile: Option<&Profile>) -> Summary {
         Summary {
             host: host.clone(),
+            profile: profile.cloned(),
             samples: self.steps.len(),
             report: Report::new(host, &CostModel::new(host, profile), &self.merger.finish()),
             null_syscall_ns: median(self.null_syscall_ns),

@@ -1,7 +1,8 @@
 use super::*;
-use crate::fixtures::{host, process, sample};
-use crate::model::host::KptiState;
-use crate::model::sample::ProcessSample;
+use crate::fixtures::{host, host_with, process, sample};
+use crate::model::burdens::TaxSamples;
+use crate::model::host::{Host, KptiState};
+use crate::model::sample::{ProcessSample, Sample};
 
 /// Ten seconds of one process, whose CPU time wobbles by a few percent.
 fn recording(
@@ -168,4 +169,132 @@ fn a_large_change_inside_larger_noise_is_not_called_none() {
         "{}",
         diff.verdict
     );
+}
+
+/// Ten seconds of a server that makes 400,000 reads a second.
+fn serving(host: &Host, cpu_pct: f64, change: impl Fn(&mut Sample)) -> Summary {
+    let mut summarizer = Summarizer::new();
+    for second in 0..10 {
+        let cpu_pct = cpu_pct * (1.0 + 0.01 * f64::from(second % 3));
+        let mut sample = sample(2, vec![process(7, "server", cpu_pct, &[("read", 400_000)])]);
+        sample.burdens.were_sought = true;
+        sample.burdens.audit_rules = Some(0);
+        change(&mut sample);
+        summarizer.add(sample);
+    }
+    summarizer.finish(host, None)
+}
+
+fn ids(diff: &Diff) -> Vec<&str> {
+    let parts = diff.split.iter().flat_map(|split| &split.parts);
+    parts.map(|part| part.subject.id()).collect()
+}
+
+#[test]
+fn several_mitigations_share_the_blame_and_kpti_does_not_take_it_all() {
+    let lines = [
+        ("mds", "Mitigation: Clear CPU buffers"),
+        ("spectre_v2", "Mitigation: IBRS; RSB filling; BHI: SW loop"),
+    ];
+    let bare = serving(
+        &host_with(KptiState::Off, &[("mds", "Vulnerable")]),
+        30.0,
+        |_| {},
+    );
+    let diff = Diff::new(
+        &bare,
+        &serving(&host_with(KptiState::On, &lines), 60.0, |_| {}),
+        None,
+    );
+    assert_eq!(diff.cause, Cause::Mitigations, "{}", diff.verdict);
+    assert_eq!(ids(&diff), ["ibrs", "verw", "kpti", "bhi_loop", "rsb_fill"]);
+    let split = diff.split.unwrap();
+    let sum_pct = split::sum_pct(split.parts.iter()).mid + split.unexplained_pct;
+    assert!((sum_pct - 100.0).abs() < 1e-6);
+}
+
+#[test]
+fn a_mitigation_is_not_blamed_for_more_than_it_can_cost_nor_cleared_without_a_price() {
+    let with = |file, line| host_with(KptiState::Off, &[(file, line)]);
+    let before = serving(&with("spectre_v2", "Vulnerable"), 30.0, |_| {});
+    for (line, cause) in [
+        ("Vulnerable; BHI: SW loop", Cause::Unexplained),
+        ("Vulnerable; STIBP: forced", Cause::CannotTell),
+    ] {
+        let diff = Diff::new(
+            &before,
+            &serving(&with("spectre_v2", line), 90.0, |_| {}),
+            None,
+        );
+        assert_eq!(diff.cause, cause, "{}", diff.verdict);
+    }
+}
+
+#[test]
+fn a_tax_is_named_where_it_is_new_and_not_where_it_was_there_already() {
+    let here = host(KptiState::On, true);
+    let filtered = |sample: &mut Sample| {
+        let burdens = sample.processes[0].burdens.get_or_insert_default();
+        burdens.task.seccomp_filters = 1;
+        burdens.tax_samples = TaxSamples {
+            all: 400,
+            in_seccomp: 200,
+            ..TaxSamples::default()
+        };
+    };
+    let after = serving(&here, 80.0, filtered);
+    let diff = Diff::new(&serving(&here, 40.0, |_| {}), &after, None);
+    assert_eq!((diff.cause, ids(&diff)), (Cause::Tax, vec!["seccomp"]));
+    assert!(
+        diff.verdict.contains("server's seccomp filter"),
+        "{}",
+        diff.verdict
+    );
+    let diff = Diff::new(&serving(&here, 40.0, filtered), &after, None);
+    assert_eq!((diff.cause, ids(&diff)), (Cause::Unexplained, vec![]));
+    let unsought = serving(&here, 40.0, |sample| sample.burdens = Default::default());
+    assert_eq!(Diff::new(&unsought, &after, None).cause, Cause::CannotTell);
+}
+
+#[test]
+fn a_steady_rise_is_not_called_noise() {
+    let here = host(KptiState::On, true);
+    let diff = Diff::new(
+        &serving(&here, 50.0, |_| {}),
+        &serving(&here, 62.0, |_| {}),
+        None,
+    );
+    assert_eq!(diff.cause, Cause::CannotTell);
+    assert!(
+        diff.verdict
+            .contains("24% more CPU. That is beyond their noise"),
+        "{}",
+        diff.verdict
+    );
+}
+
+#[test]
+fn each_named_syscall_has_its_own_figures_and_idle_workers_did_not_move() {
+    let side = |writes, stats, worker: &str| {
+        let mut worker = process(9, worker, 0.4, &[]);
+        worker.who.kernel_thread = true;
+        let server = process(
+            7,
+            "server",
+            50.0,
+            &[("write", writes), ("newfstatat", stats)],
+        );
+        let mut summarizer = Summarizer::new();
+        summarizer.add(sample(2, vec![server, worker]));
+        summarizer.finish(&host(KptiState::On, true), None)
+    };
+    let diff = Diff::new(
+        &side(16_000, 8_000, "kworker/0:1"),
+        &side(251, 0, "kworker/1:2"),
+        None,
+    );
+    let both =
+        "write calls went from 16k/s to 251/s, and its newfstatat calls went from 8.0k/s to 0/s";
+    assert!(diff.verdict.contains(both), "{}", diff.verdict);
+    assert_eq!(diff.processes.len(), 1);
 }

@@ -1,6 +1,8 @@
-//! Weighs what changed between two recordings, and says what is to blame.
+//! Weighs what changed between two recordings, and says whether the work is dearer.
 
 use super::movers::{Pair, SyscallMove};
+use super::split::Split;
+use super::suspects::{Subject, Suspect};
 use super::work::{HOUSEKEEPING_CPUS, Work};
 use crate::cost::Span;
 use crate::model::host::HostChange;
@@ -23,6 +25,10 @@ const LEAST_CALLS_PER_S: f64 = 500.0;
 pub enum Cause {
     NoChange,
     Kpti,
+    /// Another mitigation, or several together.
+    Mitigations,
+    /// strace, a seccomp filter, audit rules or another tracer.
+    Tax,
     /// A program makes other syscalls for the same work.
     Program,
     AmountOfWork,
@@ -34,6 +40,7 @@ pub struct Verdict {
     pub cause: Cause,
     pub text: String,
     pub kpti_explains_pct: Option<Span>,
+    pub split: Option<Split>,
 }
 
 impl Verdict {
@@ -42,12 +49,16 @@ impl Verdict {
             cause,
             text,
             kpti_explains_pct: None,
+            split: None,
         }
     }
 }
 
 pub struct Evidence<'a> {
     pub host_changes: &'a [HostChange],
+    pub suspects: &'a [Suspect],
+    /// The names among `host_changes` that are the kernel's status files.
+    pub status_files: Vec<&'a str>,
     pub syscalls: &'a [SyscallMove],
     pub cpus_busy: Pair,
     /// KPTI's share of busy time before and after, as the table shows it.
@@ -57,8 +68,8 @@ pub struct Evidence<'a> {
 }
 
 impl Evidence<'_> {
-    pub fn judge(&self, work: &Work) -> Verdict {
-        let floor = match self.host_changes.is_empty() && work.assumed {
+    pub fn judge(&self, work: &Work, split: Split) -> Verdict {
+        let floor = match self.is_host_the_same() && work.assumed {
             true => DRIFT,
             false => LEAST_CHANGE,
         };
@@ -75,17 +86,16 @@ impl Evidence<'_> {
         let cost = more_or_less(work.cost_ratio);
 
         let mut verdict = if matters && cost_size > floor.max(STANDARD_ERRORS * work.cost_noise) {
-            let mut verdict = self.blame(work);
+            let mut verdict = self.blame(work, split);
             verdict.text = format!(
                 "The same work takes {cost} CPU{and_amount}. {}",
                 verdict.text
             );
             verdict
-        } else if matters && program.is_none() && cost_size > floor.max(LEAST_TO_DOUBT) {
+        } else if matters && program.is_none() && cost_size > LEAST_TO_DOUBT {
             let text = format!(
-                "The same work seems to take {cost} CPU{and_amount}. The load varies too much to \
-                 be sure (by {:.0}%); record for longer.",
-                100.0 * STANDARD_ERRORS * work.cost_noise
+                "The same work seems to take {cost} CPU{and_amount}. {}",
+                why_unsure(work)
             );
             Verdict::new(Cause::CannotTell, text)
         } else {
@@ -96,41 +106,8 @@ impl Evidence<'_> {
         verdict
     }
 
-    /// For work whose cost has really changed.
-    fn blame(&self, work: &Work) -> Verdict {
-        let explains_pct = self
-            .kpti_loss
-            .map(|loss| share_explained_pct(loss, work.cost_ratio));
-        let could_be_kpti = explains_pct.is_some_and(|share| share.high >= 50.0);
-        let suspect = self.kpti_change().filter(|_| could_be_kpti);
-        let program = self.changed_program(work.amount_ratio, |calls_ratio| {
-            suspect.is_none() || rivals_kpti(calls_ratio, work.cost_ratio)
-        });
-        let (cause, blame) = match (suspect, program, self.kpti_change()) {
-            (_, Some(program), _) => (Cause::Program, program),
-            (Some(change), ..) => (Cause::Kpti, format!("KPTI is the likely cause: {change}.")),
-            (.., Some(change)) if self.is_misfit => (
-                Cause::CannotTell,
-                format!("But {change}, and the published figures are far too low for this host."),
-            ),
-            (.., Some(change)) => (
-                Cause::Unexplained,
-                format!("The syscalls are much the same, and {change}, so look at the work too."),
-            ),
-            _ => (
-                Cause::Unexplained,
-                "The syscalls are much the same, so look at the work itself.".into(),
-            ),
-        };
-        Verdict {
-            cause,
-            text: format!(
-                "{} {blame}{}",
-                kpti_share_words(explains_pct),
-                self.other_changes()
-            ),
-            kpti_explains_pct: explains_pct,
-        }
+    fn is_host_the_same(&self) -> bool {
+        self.host_changes.is_empty() && self.suspects.is_empty()
     }
 
     pub fn judge_without_unit(&self) -> Verdict {
@@ -141,17 +118,33 @@ impl Evidence<'_> {
         let busy = format!("CPUs busy went from {before:.2} to {after:.2}.");
         let busy_moved = (after - before).abs() >= HOUSEKEEPING_CPUS.max(DRIFT * before);
         let program = self.changed_program(1.0, |_| true);
-        if !busy_moved && program.is_none() && self.host_changes.is_empty() {
+        if !busy_moved && program.is_none() && self.is_host_the_same() {
             let text =
                 format!("No change in the host, its rates or its busy time. {busy} {NO_UNIT}");
             return Verdict::new(Cause::NoChange, text);
         }
-        let cause = if program.is_some() {
-            Cause::Program
-        } else {
-            Cause::CannotTell
+        // A tax's share of busy time is measured, so it needs no unit. strace's calls are its own.
+        let is_taxed = self.suspects.iter().any(|suspect| {
+            let rise = suspect
+                .loss
+                .map_or(0.0, |[before, after]| after.low - before.high);
+            matches!(suspect.subject, Subject::Tax(_)) && rise > DRIFT
+        });
+        let program = program.filter(|_| !is_taxed);
+        let cause = match program {
+            _ if is_taxed => Cause::Tax,
+            Some(_) => Cause::Program,
+            None => Cause::CannotTell,
         };
-        let mut sentences = Vec::from_iter(self.kpti_change().map(|change| change + "."));
+        let changes: Vec<_> = self
+            .suspects
+            .iter()
+            .map(|it| printable(&it.change))
+            .collect();
+        let mut sentences = Vec::new();
+        if !changes.is_empty() {
+            sentences.push(format!("What changed: {}.", changes.join(", ")));
+        }
         sentences.extend(program);
         sentences.push(busy);
         if let Some(loss) = self.kpti_loss {
@@ -164,29 +157,12 @@ impl Evidence<'_> {
         Verdict::new(cause, sentences.join(" "))
     }
 
-    fn kpti_change(&self) -> Option<String> {
-        let change = ["KPTI", "PCID"]
-            .into_iter()
-            .find_map(|what| self.host_changes.iter().find(|change| change.what == what))?;
-        let [before, after] = [&change.before, &change.after].map(|it| it.replace("PCID ", ""));
-        Some(format!("{} went from {before} to {after}", change.what))
-    }
-
-    fn other_changes(&self) -> String {
-        let others: Vec<&str> = self
-            .host_changes
-            .iter()
-            .map(|change| change.what.as_str())
-            .filter(|what| !["KPTI", "PCID"].contains(what))
-            .collect();
-        match others.is_empty() {
-            true => String::new(),
-            false => format!(" Also changed: {}.", printable(&others.join(", "))),
-        }
-    }
-
     /// Names the program whose calls for each unit of work changed most, by a ratio that `counts`.
-    fn changed_program(&self, amount_ratio: f64, counts: impl Fn(f64) -> bool) -> Option<String> {
+    pub fn changed_program(
+        &self,
+        amount_ratio: f64,
+        counts: impl Fn(f64) -> bool,
+    ) -> Option<String> {
         let rates_per_s = self
             .syscalls
             .iter()
@@ -198,31 +174,70 @@ impl Evidence<'_> {
                 && counts(calls.ratio().unwrap_or(f64::INFINITY))
         });
         let first = moved.next()?;
-        let calls = match moved.find(|next| next.process == first.process) {
-            Some(second) => format!("{} and {}", first.name, second.name),
-            None => first.name.clone(),
-        };
         let name = printable(&first.process);
-        let rates = format!(
-            "{}/s to {}/s",
-            count(first.per_s.before?),
-            count(first.per_s.after?)
-        );
-        Some(match for_the_same_work(first, amount_ratio).ratio() {
+        let mut text = match for_the_same_work(first, amount_ratio).ratio() {
             Some(ratio) if amount_ratio != 1.0 && ratio > 1.0 => format!(
-                "{name} calls {calls} {} times as often for the same work ({rates}).",
-                percent(ratio)
+                "{name} calls {} {} times as often for the same work ({})",
+                first.name,
+                percent(ratio),
+                rates(first)?
             ),
-            _ => format!("{name}'s {calls} calls went from {rates}."),
-        })
+            _ => format!("{name}'s {} calls went from {}", first.name, rates(first)?),
+        };
+        if let Some(second) = moved.find(|next| next.process == first.process) {
+            text += &format!(
+                ", and its {} calls went from {}",
+                second.name,
+                rates(second)?
+            );
+        }
+        Some(text + ".")
+    }
+}
+
+fn rates(moved: &SyscallMove) -> Option<String> {
+    let Pair { before, after } = moved.per_s;
+    Some(format!("{}/s to {}/s", count(before?), count(after?)))
+}
+
+/// How far noise could have moved the cost. `None` where a recording is too short to tell.
+fn noise_pct(work: &Work) -> Option<f64> {
+    (work.cost_noise > 0.0).then_some(100.0 * STANDARD_ERRORS * work.cost_noise)
+}
+
+fn is_within_noise(work: &Work) -> bool {
+    size_of_change(work.cost_ratio) <= STANDARD_ERRORS * work.cost_noise
+}
+
+fn why_unsure(work: &Work) -> String {
+    match noise_pct(work) {
+        None => "The recordings are too short to measure their noise; record for longer.".into(),
+        Some(pct) if is_within_noise(work) => {
+            format!("The load varies too much to be sure (by {pct:.0}%); record for longer.")
+        }
+        Some(pct) => format!(
+            "That is beyond their noise ({}%), but the host and the syscalls are the same, and two \
+             runs of one load can differ by as much; record both again.",
+            percent(pct)
+        ),
     }
 }
 
 fn same_cost(work: &Work, program: Option<String>, amount: Option<String>) -> Verdict {
-    let within = format!(
-        "CPU time per unit of work is the same, within noise ({:+.0}%).",
-        100.0 * (work.cost_ratio - 1.0)
-    );
+    let change_pct = 100.0 * (work.cost_ratio - 1.0);
+    let size = match noise_pct(work) {
+        Some(pct) if is_within_noise(work) => {
+            format!(
+                "is the same ({change_pct:+.0}%), within noise of {}%",
+                percent(pct)
+            )
+        }
+        _ if size_of_change(work.cost_ratio) > LEAST_TO_DOUBT => {
+            format!("moved by {change_pct:+.0}%")
+        }
+        _ => format!("is about the same ({change_pct:+.0}%)"),
+    };
+    let within = format!("CPU time per unit of work {size}.");
     match (program, amount) {
         (Some(program), _) => Verdict::new(Cause::Program, format!("{within} {program}")),
         (None, Some(amount)) => {
@@ -237,35 +252,6 @@ fn for_the_same_work(moved: &SyscallMove, amount_ratio: f64) -> Pair {
     Pair {
         after: moved.per_s.after.map(|per_s| per_s / amount_ratio),
         ..moved.per_s
-    }
-}
-
-/// To take the blame from KPTI, calls must move as the cost did, and by more than sampling can.
-fn rivals_kpti(calls_ratio: f64, cost_ratio: f64) -> bool {
-    if cost_ratio > 1.0 {
-        calls_ratio >= 2.0
-    } else {
-        calls_ratio <= 0.5
-    }
-}
-
-/// The change in KPTI's time for a unit of work, as a share of the change in all of its time.
-fn share_explained_pct([before, after]: [Span; 2], cost_ratio: f64) -> Span {
-    before
-        .zip(after, |before, after| {
-            (after * cost_ratio - before) / (cost_ratio - 1.0)
-        })
-        .map(|share| 100.0 * share.clamp(0.0, 1.0))
-        .ordered()
-}
-
-fn kpti_share_words(explains_pct: Option<Span>) -> String {
-    match explains_pct {
-        None => "Whether KPTI explains it is unknown, as its state is.".into(),
-        Some(share) if share.high < 0.5 => "KPTI explains none of that.".into(),
-        Some(Span { low, mid, high }) => {
-            format!("KPTI explains about {mid:.0}% of that ({low:.0}-{high:.0}%).")
-        }
     }
 }
 

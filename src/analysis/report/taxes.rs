@@ -6,8 +6,6 @@ use crate::cost::{Code, Span};
 use crate::model::burdens::TaxSamples;
 use crate::model::sample::{ProcessSample, Sample};
 
-/// Fewer clock samples than this say nothing of a process.
-const FEWEST_SAMPLES: u32 = 20;
 /// A short filter is in every container, and is no news below this share of a process's time.
 const LEAST_SECCOMP_SHARE: f64 = 0.03;
 /// A debugger that only waits costs nothing. strace stops its target twice in each call.
@@ -126,7 +124,7 @@ fn sampled_payer(kind: TaxKind, sample: &Sample, process: &ProcessSample) -> Opt
         TaxKind::Audit => (in_audit, all),
         _ => (in_tracing, unprobed),
     };
-    if samples < FEWEST_SAMPLES || hits == 0 || hits > samples {
+    if samples < TaxSamples::FEWEST || hits == 0 || hits > samples {
         return None;
     }
     let share = Span::share_of_samples(hits, samples);

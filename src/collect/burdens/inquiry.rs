@@ -62,9 +62,11 @@ impl Inquiry {
         })
     }
 
-    /// Samples `busy_cpus` if any of the suspects needs it, and else none. Returns which.
+    /// Samples `busy_cpus` if any of the suspects needs it, and else none.
+    /// Returns whether one has too few samples yet for a first figure.
     pub fn pursue(&mut self, suspects: &[u32], busy_cpus: Vec<u32>) -> bool {
         let mut needs_more = false;
+        let mut lacks_a_figure = false;
         for &pid in suspects {
             let findings = self.by_pid.entry(pid).or_insert_with(|| Findings {
                 tally: TaxSamples::default(),
@@ -76,11 +78,12 @@ impl Inquiry {
                 findings.tally = halved(findings.tally);
             }
             needs_more |= findings.needs_more();
+            lacks_a_figure |= findings.tally.all < 3 * TaxSamples::FEWEST;
         }
         self.by_pid.retain(|_, it| it.since.elapsed() <= FRESH_FOR);
         self.cpus = if needs_more { busy_cpus } else { Vec::new() };
         self.sampler.sample_only(&self.cpus);
-        needs_more
+        lacks_a_figure
     }
 
     pub fn forget(&mut self, pid: u32) {

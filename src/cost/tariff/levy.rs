@@ -223,6 +223,8 @@ impl Tariff {
                 levy.beyond_kpti_ns = levy.sum_ns(|_| true);
                 let corrected_ns =
                     levy.beyond_kpti_ns.high + self.sum_correction_ns.high * usage.syscalls;
+                levy.beyond_kpti_ns.low +=
+                    self.sum_correction_ns.low * usage.syscalls / (1.0 + usage.count_error);
                 let least_ns = levy.beyond_kpti_ns.mid + kpti.ns.mid - kpti.ns.high;
                 levy.beyond_kpti_ns.high = corrected_ns.max(least_ns);
             }

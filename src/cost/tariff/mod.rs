@@ -10,10 +10,11 @@ mod twin;
 
 pub use levy::{Levy, Usage};
 
+use super::calibrated::bare_call_ns;
 use super::prices::Basis;
-use super::published::FASTEST_SYSCALL_NS;
+use super::published::{self, FASTEST_SYSCALL_NS};
 use crate::model::entry::Entry;
-use crate::model::host::Host;
+use crate::model::host::{Host, KptiState};
 use crate::model::mitigation::{Active, Defences, Mitigation, Reach, Trigger};
 use crate::model::profile::Profile;
 use crate::model::span::Span;
@@ -26,6 +27,8 @@ const VERW_OVER_TIMED: Span = Span::new(0.85, 1.09, 1.35);
 const IBPB_OVER_TIMED: Span = Span::new(0.9, 1.5, 4.0);
 /// The quickest published call without mitigations takes 44 ns, and its two instructions 30.
 const LEAST_CALL_NS: f64 = 30.0;
+/// A host's pace moves by about this factor between one timing and the next.
+const TIMING_DRIFT: f64 = 1.2;
 /// For a mitigation that may not be running in full.
 const PERHAPS: Span = Span::new(0.0, 0.5, 1.0);
 
@@ -134,7 +137,32 @@ fn sum_per_syscall_ns<'a>(rates: impl IntoIterator<Item = &'a Rate>) -> Span {
 /// What the mitigations other than KPTI add to the null syscall that a profile timed.
 pub fn others_per_syscall_ns(profile: &Profile) -> Span {
     let host = &profile.host;
-    sum_per_syscall_ns(&rates_of(host, &Defences::of(host), Some(profile)))
+    let mut rates = rates_of(host, &Defences::of(host), Some(profile));
+    give_ibrs_its_remainder(&mut rates, profile);
+    sum_per_syscall_ns(&rates)
+}
+
+/// IBRS and KPTI are privileged, so neither can be timed alone. What a null syscall takes beyond
+/// every best guess is shared between them by how far each one's published range reaches up.
+fn give_ibrs_its_remainder(rates: &mut [Rate], profile: &Profile) {
+    let whole_ns = profile.entry_ns(Entry::Null).unwrap_or(0.0);
+    let kpti_ns = match profile.host.kpti {
+        KptiState::On => published::prices(profile.host.tlb()).entry_ns[Entry::Null],
+        _ => Span::default(),
+    };
+    let left_ns = whole_ns - (bare_call_ns(whole_ns) + kpti_ns + sum_per_syscall_ns(&*rates)).mid;
+    let ibrs = rates
+        .iter_mut()
+        .find(|it| it.mitigation == Mitigation::Ibrs);
+    if let Some(ibrs) = ibrs.filter(|_| left_ns > 0.0 && !profile.is_audited) {
+        let own_ns = ibrs.per_syscall_ns();
+        let reach_ns = own_ns.high - own_ns.mid;
+        let part_ns = left_ns * reach_ns / (reach_ns + kpti_ns.high - kpti_ns.mid);
+        ibrs.set_per_syscall_ns(Span {
+            mid: own_ns.mid + part_ns.min(reach_ns),
+            ..own_ns
+        });
+    }
 }
 
 impl Tariff {
@@ -152,10 +180,25 @@ impl Tariff {
             defences,
             rates,
         };
-        if let Some(timed_ns) = profile.and_then(|profile| profile.entry_ns(Entry::Null)) {
+        if let Some(profile) = profile
+            && let Some(timed_ns) = profile.entry_ns(Entry::Null)
+        {
             tariff.null_syscall_ns = timed_ns;
             tariff.is_calibrated = true;
+            give_ibrs_its_remainder(&mut tariff.rates, profile);
             tariff.fit_into(timed_ns - LEAST_CALL_NS, kpti_ns);
+            let takes_remainder = |it| tariff.defences.has(it);
+            if !profile.is_audited
+                && [Mitigation::Kpti, Mitigation::Ibrs]
+                    .into_iter()
+                    .any(takes_remainder)
+            {
+                // Whichever of the two has it, the remainder is some mitigation's.
+                let sum_ns = kpti_ns + sum_per_syscall_ns(&tariff.rates);
+                let least_ns =
+                    (timed_ns - bare_call_ns(timed_ns).high).min(sum_ns.mid) / TIMING_DRIFT;
+                tariff.sum_correction_ns.low = (least_ns - sum_ns.low).max(0.0);
+            }
         }
         tariff
     }

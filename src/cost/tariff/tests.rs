@@ -116,6 +116,21 @@ fn a_timed_entry_replaces_verws_price_and_bounds_the_rest() {
 }
 
 #[test]
+fn a_slow_entry_beside_ibrs_is_not_all_put_down_to_kpti() {
+    let host = host_with(KptiState::On, &[IBRS]);
+    let model = CostModel::new(&host, Some(&profile(&host, 1000.0, 10.0)));
+    let kpti_ns = model.prices(Tlb::Kept).entry_ns[Entry::Null];
+    let ibrs_ns = model.tariff.rates[0].per_syscall_ns();
+    assert!(
+        kpti_ns.mid < 260.0 && ibrs_ns.mid > 600.0,
+        "{kpti_ns:?} {ibrs_ns:?}"
+    );
+    // Their split is far less sure than their sum.
+    let sum_ns = kpti_ns + ibrs_ns + model.tariff.sum_correction_ns;
+    assert!(sum_ns.low > 550.0 && sum_ns.high < 1000.0, "{sum_ns:?}");
+}
+
+#[test]
 fn what_has_no_price_is_short_until_clock_samples_give_it_one() {
     let tariff = published(&[UNRET]);
     let usage = back_to_back(1000.0);

@@ -1,0 +1,175 @@
+//! Splits a change in the CPU time of a unit of work among its causes.
+//!
+//! With `r` the ratio of the two costs, something that took a share `b` of the time before and `a`
+//! after explains `(a * r - b) / (r - 1)` of the change. A published price can be far too low for a
+//! host, so the two sides' timings of kernel entries are a second witness: what they show beyond
+//! the prices goes to the things that changed for the whole host.
+
+use super::summary::Summary;
+use super::suspects::{Subject, Suspect};
+use super::work::Work;
+use crate::cost::{Span, whole_entry_ns};
+use crate::model::entry::Entry;
+use crate::model::profile::Profile;
+
+/// A real program's calls over the benchmark's calls of the same kinds.
+const CALL_OVER_TIMED: Span = Span::new(0.7, 1.2, 3.0);
+/// Where nothing was timed: from a bare call to one that does real work.
+const TYPICAL_CALL_NS: Span = Span::new(100.0, 600.0, 3000.0);
+/// Sampled counts of the same calls can differ by this factor.
+const SAME_CALLS: f64 = 1.15;
+
+pub struct Part {
+    pub subject: Subject,
+    pub change: String,
+    /// Its share of the change. It is negative where it pulled the other way, and `None` where
+    /// nothing tells its size.
+    pub explains_pct: Option<Span>,
+}
+
+#[derive(Default)]
+pub struct Split {
+    /// Largest first.
+    pub parts: Vec<Part>,
+    pub unexplained_pct: f64,
+}
+
+impl Split {
+    pub fn new(suspects: &[Suspect], before: &Summary, after: &Summary, work: &Work) -> Self {
+        let mut parts = Vec::new();
+        for suspect in suspects {
+            parts.push(Part {
+                subject: suspect.subject,
+                change: suspect.change.clone(),
+                explains_pct: suspect
+                    .loss
+                    .map(|loss| explained_pct(loss, work.cost_ratio)),
+            });
+        }
+        add_timed_excess(&mut parts, suspects, [before, after], work.cost_ratio);
+        parts.extend(more_syscalls(before, after, work));
+        let sum_pct = sum_pct(parts.iter()).mid;
+        // The change itself was measured, so estimates that add up to more are too high.
+        let scale = 100.0 / sum_pct.max(100.0);
+        for pct in parts.iter_mut().filter_map(|it| it.explains_pct.as_mut()) {
+            let scaled = Span::new(pct.low * scale, pct.mid * scale, pct.high);
+            *pct = scaled.map(|pct| pct.min(scaled.mid.max(100.0))).ordered();
+        }
+        let size = |part: &Part| part.explains_pct.map_or(0.0, |pct| pct.mid);
+        parts.sort_by(|a, b| size(b).total_cmp(&size(a)));
+        Self {
+            parts,
+            unexplained_pct: 100.0 - sum_pct * scale,
+        }
+    }
+}
+
+pub fn sum_pct<'a>(parts: impl Iterator<Item = &'a Part>) -> Span {
+    parts.fold(Span::default(), |sum, part| {
+        sum + part.explains_pct.unwrap_or_default()
+    })
+}
+
+pub fn explained_pct([before, after]: [Span; 2], cost_ratio: f64) -> Span {
+    let pct = before.zip(after, |before, after| {
+        100.0 * (after * cost_ratio - before) / (cost_ratio - 1.0)
+    });
+    Span::new(pct.low.min(pct.high), pct.mid, pct.low.max(pct.high)).ordered()
+}
+
+/// KPTI's estimate rests on those timings already, so it takes none of the excess.
+fn add_timed_excess(parts: &mut [Part], suspects: &[Suspect], sides: [&Summary; 2], ratio: f64) {
+    let is_dearer = ratio > 1.0;
+    let [cheap, dear] = if is_dearer {
+        sides
+    } else {
+        [sides[1], sides[0]]
+    };
+    let Some(loss) = timed_loss(cheap, dear) else {
+        return;
+    };
+    let dear_ratio = ratio.max(1.0 / ratio);
+    let timed_pct = 100.0 * loss * dear_ratio / (dear_ratio - 1.0);
+    let excess_pct = timed_pct - sum_pct(parts.iter().filter(|it| it.subject.is_timed())).mid;
+    let mut takers = Vec::new();
+    for (part, suspect) in parts.iter_mut().zip(suspects) {
+        let is_measured = matches!(part.subject, Subject::Tax(_)) && part.explains_pct.is_some();
+        let can_take = part.subject.is_timed() && part.subject != Subject::KPTI && !is_measured;
+        if can_take && suspect.has_grown == is_dearer && excess_pct > 0.0 {
+            takers.push(part);
+        }
+    }
+    let each_pct = excess_pct / takers.len() as f64;
+    let is_alone = takers.len() == 1;
+    // Among several, the timings can't tell whose it is, and only an unpriced one has no other guess.
+    for part in takers {
+        let mid_pct = if is_alone || part.explains_pct.is_none() {
+            each_pct
+        } else {
+            0.0
+        };
+        *part.explains_pct.get_or_insert_default() += Span::new(0.0, mid_pct, excess_pct);
+    }
+}
+
+/// The share of the dear side's busy time by which its kernel entries are slower than the cheap
+/// side's, beyond their noise and beyond how much slower the CPU itself ran.
+fn timed_loss(cheap: &Summary, dear: &Summary) -> Option<f64> {
+    let profiles = [cheap.profile.as_ref()?, dear.profile.as_ref()?];
+    if !cheap
+        .host
+        .platform_changes(&dear.host)
+        .iter()
+        .all(|it| it.what == "kernel")
+    {
+        return None;
+    }
+    let workload = dear.report.total.workload.as_deref()?;
+    let [cheap_ns, dear_ns] = profiles.map(whole_entry_ns);
+    let noise_pct: f64 = profiles.iter().filter_map(|it| it.noise_pct()).sum();
+    let allowance = cpu_slowness(profiles).max(1.0) * (1.0 + noise_pct / 100.0);
+    let mut added_ns = 0.0;
+    for (entry, count) in workload.entries.iter() {
+        if entry != Entry::Switch {
+            added_ns += count * (dear_ns[entry] - cheap_ns[entry] * allowance);
+        }
+    }
+    Some(added_ns / workload.busy_ns)
+}
+
+/// How much longer the second profile took over the same user-mode code.
+fn cpu_slowness(profiles: [&Profile; 2]) -> f64 {
+    let [first, second] = profiles.map(|it| Some(it.pages?.code?.warm_ns));
+    first
+        .zip(second)
+        .map_or(1.0, |(first, second)| second / first)
+}
+
+/// The calls that a unit of work gained, at what a call cost before.
+fn more_syscalls(before: &Summary, after: &Summary, work: &Work) -> Option<Part> {
+    let [then, now] = [before, after].map(|side| side.report.total.workload.as_deref());
+    let (then, now) = (then?, now?);
+    let calls_before = then.entries.syscalls() / before.report.interval_s;
+    let calls_after = now.entries.syscalls() / after.report.interval_s / work.amount_ratio;
+    let ratio = calls_after / calls_before;
+    let is_comparable = before.report.probe.source == after.report.probe.source;
+    if !is_comparable || !ratio.is_normal() || (1.0 / SAME_CALLS..SAME_CALLS).contains(&ratio) {
+        return None;
+    }
+    let call_ns = before.profile.as_ref().map_or(TYPICAL_CALL_NS, |profile| {
+        let timed_ns = whole_entry_ns(profile);
+        let calls = now.entries.iter().filter(|(entry, _)| entry.is_syscall());
+        let all_ns: f64 = calls.map(|(entry, count)| count * timed_ns[entry]).sum();
+        CALL_OVER_TIMED * (all_ns / now.entries.syscalls())
+    });
+    let loss = call_ns * (calls_before * before.report.interval_s / then.busy_ns);
+    let count = if ratio > 1.0 { "more" } else { "fewer" };
+    Some(Part {
+        subject: Subject::MoreSyscalls,
+        change: format!("{count} syscalls for the same work"),
+        explains_pct: Some(explained_pct(
+            [loss, loss * (ratio / work.cost_ratio)],
+            work.cost_ratio,
+        )),
+    })
+}

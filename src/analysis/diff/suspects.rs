@@ -1,0 +1,185 @@
+//! The mitigations and taxes that changed between two recordings, and what each side paid for them.
+
+use super::summary::Summary;
+use crate::analysis::report::{Cost, Report, TaxKind};
+use crate::cost::Span;
+use crate::model::mitigation::{Defences, Mitigation, Trigger};
+use crate::model::value::number;
+
+/// A task's own mitigation or filter counts as a change only in a process this busy.
+const LEAST_BUSY_PCT: f64 = 10.0;
+/// A tax with no switch of its own has changed if its ranges are this far apart.
+const LEAST_GAP: f64 = 0.03;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Subject {
+    Mitigation(Mitigation),
+    Tax(TaxKind),
+    MoreSyscalls,
+}
+
+impl Subject {
+    pub const KPTI: Self = Self::Mitigation(Mitigation::Kpti);
+
+    pub fn id(self) -> &'static str {
+        match self {
+            Self::Mitigation(mitigation) => mitigation.id(),
+            Self::Tax(kind) => kind.id(),
+            Self::MoreSyscalls => "more_syscalls",
+        }
+    }
+
+    /// Whether kptitop pays it too, so that it is in the timings of kernel entries.
+    pub fn is_timed(self) -> bool {
+        match self {
+            Self::Mitigation(mitigation) => mitigation.triggers().any(Trigger::is_timed),
+            Self::Tax(kind) => matches!(kind, TaxKind::Audit | TaxKind::Tracer),
+            Self::MoreSyscalls => false,
+        }
+    }
+}
+
+pub struct Suspect {
+    pub subject: Subject,
+    /// Such as `retpolines came on`.
+    pub change: String,
+    /// Its share of busy time before and after. `None` if either is not known.
+    pub loss: Option<[Span; 2]>,
+    /// Whether there is more of it after than before.
+    pub has_grown: bool,
+}
+
+pub fn find(before: &Summary, after: &Summary) -> Vec<Suspect> {
+    let mut suspects = Vec::from_iter(kpti(before, after));
+    for (with, without, has_grown) in [(after, before, true), (before, after, false)] {
+        let extra = Defences::of(&with.host).beyond(&Defences::of(&without.host));
+        for paid in &with.report.total.mitigations {
+            let mitigation = paid.mitigation;
+            let is_new = extra.contains(&mitigation) || is_new_in_a_task(mitigation, with, without);
+            if mitigation == Mitigation::Kpti || !is_new {
+                continue;
+            }
+            let mut loss = loss_of(&paid.cost).map(|loss| [Span::default(), loss]);
+            if let Some(sides) = loss.as_mut().filter(|_| !has_grown) {
+                sides.reverse();
+            }
+            let verb = if has_grown { "came on" } else { "went off" };
+            suspects.push(Suspect {
+                subject: Subject::Mitigation(mitigation),
+                change: format!("{} {verb}", mitigation.name()),
+                loss,
+                has_grown,
+            });
+        }
+    }
+    suspects.extend(
+        TaxKind::ALL
+            .map(|kind| tax(kind, &before.report, &after.report))
+            .into_iter()
+            .flatten(),
+    );
+    suspects
+}
+
+fn loss_of(cost: &Cost) -> Option<Span> {
+    Some(cost.as_ref().ok()?.loss_pct.unwrap_or_default() * 0.01)
+}
+
+/// KPTI's share of busy time on each side, as that side's table shows it.
+pub fn kpti_losses(before: &Summary, after: &Summary) -> Option<[Span; 2]> {
+    Some([
+        loss_of(&before.report.total.kpti)?,
+        loss_of(&after.report.total.kpti)?,
+    ])
+}
+
+fn kpti(before: &Summary, after: &Summary) -> Option<Suspect> {
+    let hosts = [&before.host, &after.host];
+    let states = hosts.map(|host| host.kpti.name());
+    let pcids = hosts.map(|host| host.pcid_label().trim_start_matches("PCID "));
+    let (what, [from, to]) = [("KPTI", states), ("PCID", pcids)]
+        .into_iter()
+        .find(|(_, [from, to])| from != to)?;
+    let loss = kpti_losses(before, after);
+    Some(Suspect {
+        subject: Subject::KPTI,
+        change: format!("{what} went from {from} to {to}"),
+        has_grown: loss.is_some_and(|[before, after]| after.mid > before.mid),
+        loss,
+    })
+}
+
+fn is_new_in_a_task(mitigation: Mitigation, with: &Summary, without: &Summary) -> bool {
+    let reach = Defences::of(&with.host).reach_of(mitigation);
+    let has_busy_task = |side: &Summary| {
+        let rows = side.report.having(mitigation);
+        rows.first()
+            .is_some_and(|row| number(&row.busy_pct) >= Some(LEAST_BUSY_PCT))
+    };
+    reach.is_some_and(|reach| reach.is_per_task())
+        && without.report.burdens.were_sought
+        && has_busy_task(with)
+        && !has_busy_task(without)
+}
+
+/// A tax's share of busy time. `None` if it may be there and was not measured.
+fn tax_loss(kind: TaxKind, report: &Report) -> Option<Span> {
+    match report.taxes.iter().find(|tax| tax.kind == kind) {
+        Some(tax) => Some(tax.cpu_pct? * (1.0 / number(&report.total.busy_pct)?.max(1e-9))),
+        None if !report.burdens.were_sought => None,
+        None if kind == TaxKind::Audit && report.burdens.audit_rules.is_none() => None,
+        None if kind == TaxKind::Seccomp && has_unsampled_filter(report) => None,
+        None => Some(Span::default()),
+    }
+}
+
+fn has_unsampled_filter(report: &Report) -> bool {
+    let mut busy = report.processes.iter();
+    busy.any(|row| {
+        let burdens = row.process().and_then(|process| process.burdens.as_ref());
+        number(&row.busy_pct) >= Some(LEAST_BUSY_PCT)
+            && burdens.is_some_and(|it| it.task.seccomp_filters > 0 && !it.tax_samples.are_enough())
+    })
+}
+
+fn tax(kind: TaxKind, before: &Report, after: &Report) -> Option<Suspect> {
+    let sides = [before, after];
+    let [then, now] = sides.map(|side| tax_loss(kind, side));
+    let found = sides.map(|side| side.taxes.iter().find(|tax| tax.kind == kind));
+    let loss = then.zip(now).map(<[Span; 2]>::from);
+    let (change, has_grown) = match (kind, sides.map(|side| side.burdens.audit_rules)) {
+        (TaxKind::Audit, [Some(from), Some(to)]) if from == to => return None,
+        (TaxKind::Audit, [Some(from), Some(to)]) => (
+            format!("the audit rules went from {from} to {to}"),
+            to > from,
+        ),
+        _ => {
+            let has_grown = match loss {
+                Some([then, now]) if now.low - then.high >= LEAST_GAP => true,
+                Some([then, now]) if then.low - now.high >= LEAST_GAP => false,
+                None if found[0].is_some() != found[1].is_some() => found[1].is_some(),
+                _ => return None,
+            };
+            let side = usize::from(has_grown);
+            let payer = found[side]?.payers.first().map(|payer| &*payer.name);
+            let what = match (kind, payer) {
+                (TaxKind::Seccomp, Some(name)) => format!("{name}'s seccomp filter"),
+                (TaxKind::Ptrace, Some(name)) => format!("tracing {name} with ptrace"),
+                (TaxKind::Tracer, _) => sides[side].burdens.tracers.join(", "),
+                _ => kind.name().into(),
+            };
+            let verb = match (loss, has_grown) {
+                (None, _) => "was seen on one side only",
+                (_, true) => "takes time that it did not",
+                (_, false) => "takes less time than it did",
+            };
+            (format!("{what} {verb}"), has_grown)
+        }
+    };
+    Some(Suspect {
+        subject: Subject::Tax(kind),
+        change,
+        loss,
+        has_grown,
+    })
+}

@@ -1,0 +1,107 @@
+//! Other mitigations, the taxes on a syscall, and VM exits.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::HELPERS;
+use crate::support::guest::{Guest, Results};
+use crate::support::*;
+
+/// `copying FILE RULES` records a copy loop under a seccomp filter of so many rules.
+const COPYING: &str = "
+copying() { taxed copy $2 & load=$!; kptitop record $1 -d 500ms --duration 3; kill $load; }
+";
+const KVM_MODULES: [&str; 3] = ["irqbypass", "kvm", "kvm-amd"];
+const VM_EXITS: u32 = 20_000;
+
+/// An AMD host with KVM. Its clock counts instructions, so that two boots differ only as told.
+fn boot(spectre_v2: &str, retbleed: &str, script: &str) -> Results {
+    let folder = tempfile::tempdir().unwrap();
+    let program = folder.path().join("taxed");
+    compile(
+        "x86_64-linux-gnu-gcc",
+        "tests/support/taxed.c",
+        "-O2 -static",
+        &program,
+    );
+    let mut files: Vec<(PathBuf, String)> = vec![(program, "/bin/taxed".into())];
+    for module in KVM_MODULES {
+        let path = in_repository(&format!("target/guests/x86_64/{module}-6.1.ko"));
+        files.push((path, format!("/{module}.ko")));
+    }
+    let options = format!("spectre_v2={spectre_v2} retbleed={retbleed} spec_rstack_overflow=off");
+    let guest = Guest {
+        cpu: "EPYC,+svm,+npt",
+        cpus: 1,
+        counts_instructions: true,
+        files,
+        ..Guest::x86("6.1", &options)
+    };
+    guest.run(&format!("{HELPERS}{COPYING}{script}"))
+}
+
+fn diff(before: &Results, after: &Results, name: &str) -> Value {
+    let mut command: Command = kptitop("diff --format json");
+    command.args([before.path("plain"), after.path(name)]);
+    let diff = json_lines(&stdout_of(&mut command)).remove(0);
+    println!("{name}: {} {}", diff["verdict"], diff["causes"]);
+    diff
+}
+
+#[track_caller]
+fn assert_names(diff: &Value, cause: &str, id: &str) {
+    let found = (&diff["cause"], &diff["causes"][0]["id"]);
+    assert_eq!(found, (&cause.into(), &id.into()), "{diff}");
+    assert_eq!(diff["kpti_explains_pct"], 0.0);
+}
+
+fn assert_exits_are_counted(results: &Results) {
+    assert_eq!(results.text("exits").trim(), VM_EXITS.to_string());
+    let reports = results.reports("vm");
+    let counted = |pointer: &str| {
+        let rate = |row: &Value| row.pointer(pointer).and_then(Value::as_f64).unwrap_or(0.0);
+        count_for(&reports, "taxed", rate)
+    };
+    let [all, for_io] = ["/vm_exits_per_s", "/vm_exits_per_s_by_reason/io"].map(counted);
+    println!("of {VM_EXITS} exits, {all:.0} were counted, {for_io:.0} for I/O");
+    assert_near(all, VM_EXITS.into(), 5.0);
+    assert_near(for_io, VM_EXITS.into(), 5.0);
+    // RSB filling is paid at each exit, and its lowest price is 15 ns.
+    let filling_s = counted("/mitigations/rsb_fill/cpu_pct") / 100.0;
+    assert!(filling_s > all * 15e-9, "{filling_s}");
+}
+
+#[test]
+fn diff_names_the_one_thing_that_changed_and_vm_exits_are_counted() {
+    let bare = boot("off", "off", "copying plain 0");
+    let taxes = "copying plain 0; copying filtered 400; taxed audit 100; copying audited 0";
+    let again = boot("off", "off", taxes);
+    let same = diff(&bare, &again, "plain");
+    assert!(
+        same["cause"] == "no_change" && list(&same["causes"]).is_empty(),
+        "{same}"
+    );
+    assert_names(&diff(&bare, &again, "filtered"), "tax", "seccomp");
+    assert_names(&diff(&bare, &again, "audited"), "tax", "audit");
+
+    let thunks = boot("off", "unret", "copying plain 0");
+    assert_names(&diff(&bare, &thunks, "plain"), "mitigations", "unret");
+
+    let with_a_guest = format!(
+        "copying plain 0
+        for module in {}; do insmod /$module.ko; done
+        watch vm
+        taxed vm {VM_EXITS} >exits & machine=$!
+        await_text exits 0; done_watching vm; kill $machine",
+        KVM_MODULES.join(" ")
+    );
+    let retpolines = boot("retpoline", "off", &with_a_guest);
+    assert_names(
+        &diff(&bare, &retpolines, "plain"),
+        "mitigations",
+        "retpoline",
+    );
+    assert_exits_are_counted(&retpolines);
+}

@@ -127,6 +127,13 @@ pub struct CpuSample {
     pub counters: Vec<Reading>,
 }
 
+impl CpuSample {
+    pub fn kernel_ns(&self) -> Option<u64> {
+        let elsewhere_ns = self.user_ns.saturating_add(self.guest_ns?);
+        Some(self.busy_ns?.saturating_sub(elsewhere_ns))
+    }
+}
+
 /// Memory that a process touched while it was measured.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct WorkingSet {

@@ -1,7 +1,6 @@
 //! Other mitigations, the taxes on a syscall, and VM exits.
 
 use std::path::PathBuf;
-use std::process::Command;
 
 use serde_json::Value;
 
@@ -9,9 +8,9 @@ use crate::HELPERS;
 use crate::support::guest::{Guest, Results};
 use crate::support::*;
 
-/// `copying FILE RULES` records a copy loop under a seccomp filter of so many rules.
+/// `copying FILE RULES [SECONDS]` records a copy loop under a seccomp filter of so many rules.
 const COPYING: &str = "
-copying() { taxed copy $2 & load=$!; kptitop record $1 -d 500ms --duration 3; kill $load; }
+copying() { taxed copy $2 & load=$!; kptitop record $1 -d 500ms --duration ${3:-2}; kill $load; }
 ";
 const KVM_MODULES: [&str; 3] = ["irqbypass", "kvm", "kvm-amd"];
 const VM_EXITS: u32 = 20_000;
@@ -43,7 +42,7 @@ fn boot(spectre_v2: &str, retbleed: &str, script: &str) -> Results {
 }
 
 fn diff(before: &Results, after: &Results, name: &str) -> Value {
-    let mut command: Command = kptitop("diff --format json");
+    let mut command = kptitop("diff --format json");
     command.args([before.path("plain"), after.path(name)]);
     let diff = json_lines(&stdout_of(&mut command)).remove(0);
     println!("{name}: {} {}", diff["verdict"], diff["causes"]);
@@ -76,14 +75,17 @@ fn assert_exits_are_counted(results: &Results) {
 #[test]
 fn diff_names_the_one_thing_that_changed_and_vm_exits_are_counted() {
     let bare = boot("off", "off", "copying plain 0");
-    let taxes = "copying plain 0; copying filtered 400; taxed audit 100; copying audited 0";
+    let taxes = "copying plain 0; copying filtered 400 7; taxed audit 100; copying audited 0";
     let again = boot("off", "off", taxes);
     let same = diff(&bare, &again, "plain");
     assert!(
         same["cause"] == "no_change" && list(&same["causes"]).is_empty(),
         "{same}"
     );
-    assert_names(&diff(&bare, &again, "filtered"), "tax", "seccomp");
+    // The filter is all that changed, so its samples should explain all of the change.
+    let filtered = diff(&bare, &again, "filtered");
+    assert_names(&filtered, "tax", "seccomp");
+    assert!(number(&filtered["causes"][0]["explains_low_pct"]) > 70.0);
     assert_names(&diff(&bare, &again, "audited"), "tax", "audit");
 
     let thunks = boot("off", "unret", "copying plain 0");

@@ -8,6 +8,7 @@
 use super::summary::Summary;
 use super::suspects::{Subject, Suspect};
 use super::work::Work;
+use crate::analysis::report::TaxKind;
 use crate::cost::{Span, whole_entry_ns};
 use crate::model::entry::Entry;
 use crate::model::profile::Profile;
@@ -48,6 +49,7 @@ impl Split {
         }
         add_timed_excess(&mut parts, suspects, [before, after], work.cost_ratio);
         parts.extend(more_syscalls(before, after, work));
+        add_kernel_growth(&mut parts, [before, after], work.cost_ratio);
         let sum_pct = sum_pct(parts.iter()).mid;
         // The change itself was measured, so estimates that add up to more are too high.
         let scale = 100.0 / sum_pct.max(100.0);
@@ -91,10 +93,18 @@ fn add_timed_excess(parts: &mut [Part], suspects: &[Suspect], sides: [&Summary; 
     let dear_ratio = ratio.max(1.0 / ratio);
     let timed_pct = 100.0 * loss * dear_ratio / (dear_ratio - 1.0);
     let excess_pct = timed_pct - sum_pct(parts.iter().filter(|it| it.subject.is_timed())).mid;
+    let were_sought = sides
+        .iter()
+        .all(|side| side.report.burdens.audit_rules.is_some());
     let mut takers = Vec::new();
     for (part, suspect) in parts.iter_mut().zip(suspects) {
         let is_measured = matches!(part.subject, Subject::Tax(_)) && part.explains_pct.is_some();
-        let can_take = part.subject.is_timed() && part.subject != Subject::KPTI && !is_measured;
+        // A tax that one recording did not look for may have been there all along.
+        let is_in_doubt = matches!(part.subject, Subject::Tax(_)) && !were_sought;
+        let can_take = !is_in_doubt
+            && part.subject.is_timed()
+            && part.subject != Subject::KPTI
+            && !is_measured;
         if can_take && suspect.has_grown == is_dearer && excess_pct > 0.0 {
             takers.push(part);
         }
@@ -109,6 +119,26 @@ fn add_timed_excess(parts: &mut [Part], suspects: &[Suspect], sides: [&Summary; 
             0.0
         };
         *part.explains_pct.get_or_insert_default() += Span::new(0.0, mid_pct, excess_pct);
+    }
+}
+
+/// A filter that was not sampled is in no timing either. If all else has a price, it is given what
+/// the kernel's time grew by beyond that.
+fn add_kernel_growth(parts: &mut [Part], sides: [&Summary; 2], cost_ratio: f64) {
+    let [Some(before), Some(after)] = sides.map(|side| side.kernel_share.map(Span::exactly)) else {
+        return;
+    };
+    let left_pct = explained_pct([before, after], cost_ratio).mid - sum_pct(parts.iter()).mid;
+    let mut unpriced: Vec<&mut Part> = parts
+        .iter_mut()
+        .filter(|it| it.explains_pct.is_none())
+        .collect();
+    let were_sought = sides.iter().all(|side| side.report.burdens.were_sought);
+    if let [only] = &mut unpriced[..]
+        && only.subject == Subject::Tax(TaxKind::Seccomp)
+        && were_sought
+    {
+        only.explains_pct = Some(Span::new(0.0, 1.0, 1.0) * left_pct.max(0.0));
     }
 }
 

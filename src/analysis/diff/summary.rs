@@ -27,6 +27,8 @@ pub struct Summary {
     /// Its processes are matched by name and cgroup, and kptitop's own are left out.
     pub report: Report,
     pub null_syscall_ns: Option<f64>,
+    /// The share of the CPUs' busy time that was in the kernel, unless processes were chosen.
+    pub kernel_share: Option<f64>,
     /// The host's busy time, with syscalls as the work.
     pub(super) steps: Vec<Step>,
     /// For each program whose bytes were metered, its own time, with bytes as the work.
@@ -113,16 +115,28 @@ impl Summarizer {
     }
 
     pub fn finish(self, host: &Host, profile: Option<&Profile>) -> Summary {
+        let merged = self.merger.finish();
         Summary {
+            kernel_share: kernel_share(&merged),
             host: host.clone(),
             profile: profile.cloned(),
             samples: self.steps.len(),
-            report: Report::new(host, &CostModel::new(host, profile), &self.merger.finish()),
+            report: Report::new(host, &CostModel::new(host, profile), &merged),
             null_syscall_ns: median(self.null_syscall_ns),
             steps: self.steps,
             io_steps: self.io_steps,
         }
     }
+}
+
+fn kernel_share(sample: &Sample) -> Option<f64> {
+    let mut busy_ns = 0.0;
+    let mut kernel_ns = 0.0;
+    for cpu in sample.cpus.iter().filter(|it| sample.scope.has_cpu(it.cpu)) {
+        busy_ns += cpu.busy_ns? as f64;
+        kernel_ns += cpu.kernel_ns()? as f64;
+    }
+    (busy_ns > 0.0).then(|| kernel_ns / busy_ns)
 }
 
 fn cpu_s(process: &ProcessSample) -> f64 {

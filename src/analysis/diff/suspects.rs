@@ -133,13 +133,37 @@ fn tax_loss(kind: TaxKind, report: &Report) -> Option<Span> {
     }
 }
 
+/// The busy processes that have a seccomp filter, and whether each was sampled enough.
+fn filtered(report: &Report) -> Vec<(&str, bool)> {
+    let mut found = Vec::new();
+    for row in &report.processes {
+        if let Some(process) = row.process()
+            && let Some(burdens) = &process.burdens
+            && burdens.task.seccomp_filters > 0
+            && number(&row.busy_pct) >= Some(LEAST_BUSY_PCT)
+        {
+            found.push((&*process.who.name, burdens.tax_samples.are_enough()));
+        }
+    }
+    found
+}
+
 fn has_unsampled_filter(report: &Report) -> bool {
-    let mut busy = report.processes.iter();
-    busy.any(|row| {
-        let burdens = row.process().and_then(|process| process.burdens.as_ref());
-        number(&row.busy_pct) >= Some(LEAST_BUSY_PCT)
-            && burdens.is_some_and(|it| it.task.seccomp_filters > 0 && !it.tax_samples.are_enough())
-    })
+    filtered(report).iter().any(|(_, is_sampled)| !is_sampled)
+}
+
+/// A filter that came or went, in a recording too short to have measured it.
+fn unsampled_filter_change(before: &Report, after: &Report) -> Option<(String, bool)> {
+    for (with, without, has_grown) in [(after, before, true), (before, after, false)] {
+        let others = filtered(without);
+        for (name, _) in filtered(with) {
+            if without.burdens.were_sought && others.iter().all(|(other, _)| *other != name) {
+                let verb = if has_grown { "got a" } else { "lost its" };
+                return Some((format!("{name} {verb} seccomp filter"), has_grown));
+            }
+        }
+    }
+    None
 }
 
 fn tax(kind: TaxKind, before: &Report, after: &Report) -> Option<Suspect> {
@@ -153,6 +177,9 @@ fn tax(kind: TaxKind, before: &Report, after: &Report) -> Option<Suspect> {
             format!("the audit rules went from {from} to {to}"),
             to > from,
         ),
+        (TaxKind::Seccomp, _) if loss.is_none() && found == [None, None] => {
+            unsampled_filter_change(before, after)?
+        }
         _ => {
             let has_grown = match loss {
                 Some([then, now]) if now.low - then.high >= LEAST_GAP => true,

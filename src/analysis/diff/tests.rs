@@ -257,6 +257,32 @@ fn a_tax_is_named_where_it_is_new_and_not_where_it_was_there_already() {
 }
 
 #[test]
+fn a_new_filter_without_samples_is_blamed_only_for_time_in_the_kernel() {
+    let here = host(KptiState::Off, true);
+    let side = |cpu_pct, user_ns, filters| {
+        serving(&here, cpu_pct, |sample| {
+            for cpu in &mut sample.cpus {
+                (cpu.user_ns, cpu.guest_ns) = (user_ns, Some(0));
+            }
+            sample.processes[0]
+                .burdens
+                .get_or_insert_default()
+                .task
+                .seccomp_filters = filters;
+        })
+    };
+    let before = side(40.0, 100_000_000, 0);
+    assert_eq!(
+        Diff::new(&before, &side(80.0, 100_000_000, 1), None).cause,
+        Cause::Tax
+    );
+    assert_eq!(
+        Diff::new(&before, &side(80.0, 300_000_000, 1), None).cause,
+        Cause::Unexplained
+    );
+}
+
+#[test]
 fn a_steady_rise_is_not_called_noise() {
     let here = host(KptiState::On, true);
     let diff = Diff::new(

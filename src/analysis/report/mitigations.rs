@@ -20,8 +20,7 @@ pub struct Assessor<'a> {
 }
 
 fn system_ns(cpu: &CpuSample) -> Option<f64> {
-    let elsewhere_ns = cpu.user_ns.saturating_add(cpu.guest_ns?);
-    Some(cpu.busy_ns?.saturating_sub(elsewhere_ns) as f64)
+    cpu.kernel_ns().map(|ns| ns as f64)
 }
 
 impl<'a> Assessor<'a> {

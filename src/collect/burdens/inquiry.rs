@@ -19,8 +19,10 @@ const PART_OF_BUDGET: f64 = 0.25;
 const SHORTEST_PERIOD: Duration = Duration::from_micros(2_311);
 const PERIOD_PER_CPU: Duration = Duration::from_micros(61);
 const NULL_SYSCALLS_PER_TIMING: f64 = 500.0;
-/// A sample is timed without its stack, which takes about this many null syscalls to walk.
-const NULL_SYSCALLS_PER_STACK: f64 = 5.0;
+/// Audit rules can make a null syscall so slow that a timing would take in other tasks' turns.
+const LONGEST_TIMING_PERIOD: Duration = Duration::from_millis(1);
+/// A sample is timed without its stack.
+const COST_WITH_STACK: f64 = 1.5;
 /// These give a share to within four points.
 const ENOUGH_SAMPLES: u32 = 400;
 const FRESH_FOR: Duration = Duration::from_secs(120);
@@ -45,8 +47,9 @@ impl Inquiry {
     /// `None` where the kernel refuses clock samples.
     pub fn open(budget_share: f64, cpu_count: usize) -> Option<Self> {
         let null_syscall = Duration::from_nanos(time_null_syscall() as u64);
-        let cost = clock::time_one_sample(null_syscall.mul_f64(NULL_SYSCALLS_PER_TIMING)).ok()?
-            + null_syscall.mul_f64(NULL_SYSCALLS_PER_STACK);
+        let timing_period = null_syscall.mul_f64(NULL_SYSCALLS_PER_TIMING);
+        let timed = clock::time_one_sample(timing_period.min(LONGEST_TIMING_PERIOD));
+        let cost = timed.ok()?.mul_f64(COST_WITH_STACK);
         let affordable_s = cost.as_secs_f64() / (PART_OF_BUDGET * budget_share);
         let period = Duration::try_from_secs_f64(affordable_s)
             .ok()?

@@ -191,7 +191,8 @@ pub fn busy_sample() -> Sample {
         280.0,
         &[("pread64", 230_000), ("futex", 110_000), ("sendto", 60_000)],
     );
-    (database.switches, database.faults) = (Some(48_000), Some(2_400));
+    database.switches = Some(48_000);
+    database.faults = Some(2_400);
     let proxy = process(
         977,
         "nginx",

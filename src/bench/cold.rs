@@ -9,8 +9,8 @@ use std::io;
 use std::time::Instant;
 
 use super::memory::{Flusher, LINE_BYTES, SMALL_PAGE_BYTES, is_on_huge_pages};
-use crate::model::host::Host;
-use crate::model::profile::{ColdTiming, PagePrices, median};
+use crate::model::host::{Arch, Host, KptiState, Tlb};
+use crate::model::profile::{ColdTiming, PagePrices, Profile, median};
 use crate::sys::entries::{CODE_PAGES, Datagrams, code_pages, null_syscall};
 use crate::sys::memory::Region;
 
@@ -157,35 +157,55 @@ impl PageWalks {
 
 /// One boot can't compare the kernel with itself without KPTI, but it can compare the first datagram
 /// of a call with the rest. The first finds the TLB as the entry left it, and warms it for them.
+///
+/// KPTI with PCID keeps the kernel's pages in the TLB, but not as global ones. So there a forced
+/// flush takes them too, and shows what they would cost to refill without PCID.
 pub struct KernelPath {
     /// `None` where the calls are refused, as in a strict sandbox.
     datagrams: Option<Datagrams>,
-    rounds: Rounds,
+    flusher: Option<Flusher>,
+    first: Rounds,
+    flushed: Rounds,
 }
 
 impl KernelPath {
-    pub fn new() -> Self {
+    pub fn new(host: &Host) -> Self {
+        let flush_reaches_kernel =
+            host.kpti == KptiState::On && host.arch == Arch::X86_64 && host.tlb() == Tlb::Kept;
         Self {
             datagrams: Datagrams::new().ok(),
-            rounds: Rounds::default(),
+            flusher: flush_reaches_kernel.then(Flusher::new).and_then(Result::ok),
+            first: Rounds::default(),
+            flushed: Rounds::default(),
         }
     }
 
     pub fn round(&mut self) {
-        let Some(datagrams) = &mut self.datagrams else {
-            return;
-        };
-        let counts = [0, 1, Datagrams::MOST];
-        match counts.map(|count| step_ns(|| datagrams.exchange(count))) {
-            [Ok(none_ns), Ok(one_ns), Ok(most_ns)] => {
-                let warm_ns = (most_ns - one_ns) / (Datagrams::MOST - 1) as f64;
-                self.rounds.add(warm_ns, one_ns - none_ns);
-            }
-            _ => self.datagrams = None,
+        if self.try_round().is_err() {
+            self.datagrams = None;
         }
     }
 
-    pub fn timing(&self) -> Option<ColdTiming> {
-        self.rounds.timing()
+    fn try_round(&mut self) -> io::Result<()> {
+        let Some(datagrams) = &mut self.datagrams else {
+            return Ok(());
+        };
+        let none_ns = step_ns(|| datagrams.exchange(0))?;
+        let one_ns = step_ns(|| datagrams.exchange(1))?;
+        let most_ns = step_ns(|| datagrams.exchange(Datagrams::MOST))?;
+        let warm_ns = (most_ns - one_ns) / (Datagrams::MOST - 1) as f64;
+        self.first.add(warm_ns, one_ns - none_ns);
+        if let Some(flusher) = &mut self.flusher {
+            let cold_none_ns = step_ns(|| flusher.flush().and(datagrams.exchange(0)))?;
+            let cold_one_ns = step_ns(|| flusher.flush().and(datagrams.exchange(1)))?;
+            self.flushed
+                .add(one_ns - none_ns, cold_one_ns - cold_none_ns);
+        }
+        Ok(())
+    }
+
+    pub fn write_to(&self, profile: &mut Profile) {
+        profile.kernel_path = self.first.timing();
+        profile.flushed_kernel_path = self.flushed.timing();
     }
 }

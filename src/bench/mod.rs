@@ -94,7 +94,7 @@ pub fn at_start(host: &Host) -> Result<Profile> {
         Arch::X86_64 => Some(PageWalks::new(host, false)?),
         _ => None,
     };
-    let mut kernel_path = KernelPath::new();
+    let mut kernel_path = KernelPath::new(host);
     let mut rounds = 0;
     while rounds < FEWEST_START_ROUNDS || start.elapsed() < START_TIME {
         basket.round()?;
@@ -106,7 +106,7 @@ pub fn at_start(host: &Host) -> Result<Profile> {
     }
     profile.entries = basket.timings();
     profile.pages = walks.and_then(|walks| walks.prices());
-    profile.kernel_path = kernel_path.timing();
+    kernel_path.write_to(&mut profile);
     profile.barriers = barriers::time(host, FEWEST_START_ROUNDS);
     Ok(profile)
 }
@@ -138,7 +138,7 @@ pub fn run(
         .collect();
     let mut basket = Basket::new(&entries, BATCH_TIME, &mut profile.notes)?;
     let mut walks = PageWalks::new(host, true)?;
-    let mut kernel_path = KernelPath::new();
+    let mut kernel_path = KernelPath::new(host);
     let mut flusher = Flusher::new()?;
     profile.barriers = barriers::time(host, BARRIER_ROUNDS);
     let all_series = effort.all_series();
@@ -150,7 +150,7 @@ pub fn run(
         }
         profile.entries = basket.timings();
         profile.pages = walks.prices();
-        profile.kernel_path = kernel_path.timing();
+        kernel_path.write_to(&mut profile);
         progress(done as f64 / all_series.len() as f64, &profile);
         match prepare(series) {
             Ok(mut reader) => {

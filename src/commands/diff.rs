@@ -16,7 +16,8 @@ use crate::record::profiles;
 pub fn run(args: &args::Diff) -> Result<()> {
     let (before, spots_before) = summarize(&args.before, args)?;
     let (after, spots_after) = summarize(&args.after, args)?;
-    let (a, b) = (&before.report.scope, &after.report.scope);
+    let a = &before.report.scope;
+    let b = &after.report.scope;
     ensure!(
         a.cpus == b.cpus && a.processes.is_some() == b.processes.is_some(),
         "the recordings were narrowed differently, so their figures don't compare; narrow both alike with -p, -C or --cgroup"
@@ -50,12 +51,12 @@ fn summarize(path: &Path, args: &args::Diff) -> Result<(Summary, Totals)> {
         Some(wanted) => {
             let profile = profiles::read(wanted)?;
             let mismatch = profile.mismatch(&header.host);
-            mismatch.iter().for_each(|why| {
+            if let Some(why) = &mismatch {
                 note(&format!(
                     "the profile is not used for {}: {why}",
                     path.display()
-                ))
-            });
+                ));
+            }
             mismatch.is_none().then_some(profile).or(header.profile)
         }
         None => header.profile,

@@ -19,7 +19,8 @@ pub fn completions(shell: clap_complete::Shell) -> Result<()> {
 pub fn man_page() -> Result<()> {
     let mut cli = Cli::command().disable_help_subcommand(true);
     cli.build();
-    let (mut page, main) = (Vec::new(), Man::new(cli.clone()));
+    let mut page = Vec::new();
+    let main = Man::new(cli.clone());
     main.render_title(&mut page)?;
     main.render_name_section(&mut page)?;
     main.render_synopsis_section(&mut page)?;
@@ -35,7 +36,8 @@ pub fn man_page() -> Result<()> {
             .control("SH", [title.as_str()])
             .text([roman(about + ".")])
             .to_writer(&mut page)?;
-        let (mut sections, man) = (Vec::new(), Man::new(subcommand.clone()));
+        let mut sections = Vec::new();
+        let man = Man::new(subcommand.clone());
         man.render_synopsis_section(&mut sections)?;
         man.render_options_section(&mut sections)?;
         page.extend(

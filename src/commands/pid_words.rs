@@ -49,7 +49,8 @@ pub fn join(
 
 /// How many of the numbers that follow `stat -p` are certainly pids.
 fn sure_pids(numbers: &[u32], name_of: impl Fn(u32) -> Option<String>) -> Result<usize, BadUsage> {
-    let (first, second) = (numbers[0], numbers[1]);
+    let first = numbers[0];
+    let second = numbers[1];
     let first_name = name_of(first);
     let namesakes = 1 + numbers[1..]
         .iter()

@@ -45,7 +45,8 @@ pub fn check_selection(
 }
 
 fn damage_report(path: &Path, recording: &Recording) -> Option<String> {
-    let (name, samples) = (path.display(), recording.len());
+    let name = path.display();
+    let samples = recording.len();
     Some(match recording.damage.as_ref()? {
         Damage::CutShort => {
             format!("warning: {name} is cut short; its {samples} complete samples are used")

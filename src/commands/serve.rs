@@ -38,17 +38,17 @@ pub async fn run(args: Serve) -> Result<()> {
         "serving http://{}/metrics",
         listener.local_addr()?
     ));
-    let (model, mut metrics) = (
-        CostModel::new(&setup.host, setup.profile.profile.as_ref()),
-        Metrics::default(),
-    );
+    let model = CostModel::new(&setup.host, setup.profile.profile.as_ref());
+    let mut metrics = Metrics::default();
     let (publish, page) = watch::channel::<Arc<str>>(prometheus::host_page(&setup.host).into());
     tokio::spawn(accept(listener, page));
     let mut is_first = true;
     while let Ok(sample) = sampler.next().await? {
         let report = Report::new(&setup.host, &model, &sample);
         if std::mem::take(&mut is_first) {
-            text::gaps(&report).iter().for_each(|gap| note(gap));
+            for gap in text::gaps(&report) {
+                note(&gap);
+            }
         }
         publish.send_replace(metrics.page(&setup.host, &report).into());
     }
@@ -96,10 +96,8 @@ async fn answer(mut stream: TcpStream, page: watch::Receiver<Arc<str>>) -> std::
         let mut headers = [httparse::EMPTY_HEADER; 64];
         let mut request = httparse::Request::new(&mut headers);
         let parsed = request.parse(&received);
-        let (path, with_body) = (
-            request.path.and_then(|path| path.split('?').next()),
-            request.method != Some("HEAD"),
-        );
+        let path = request.path.and_then(|path| path.split('?').next());
+        let with_body = request.method != Some("HEAD");
         break match (parsed, request.method, path) {
             (Ok(httparse::Status::Partial), ..) if received.len() < LONGEST_REQUEST_BYTES => {
                 continue;

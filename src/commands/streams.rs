@@ -62,7 +62,9 @@ impl Sink {
     }
 
     pub fn emit(&mut self, printed: Printed) -> Result<()> {
-        printed.notes.iter().for_each(|message| note(message));
+        for message in &printed.notes {
+            note(message);
+        }
         self.write(&printed.data)
     }
 }

@@ -224,7 +224,8 @@ impl CallEstimator {
                 Some((by_clock, its_error)) => {
                     let differs = by_clock.max(calls) > LOTTERY_FACTOR * by_clock.min(calls);
                     if differs || evidence.wobble > LOTTERY_WOBBLE {
-                        (calls, error) = (by_clock, its_error);
+                        calls = by_clock;
+                        error = its_error;
                     }
                 }
                 // The clock saw it calling, and no window has yet.

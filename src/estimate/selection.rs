@@ -59,7 +59,8 @@ pub fn keep_processes(
 ) {
     sample.processes.retain(chosen);
     sample.scope.processes = Some(label);
-    (sample.host_switches, sample.host_faults) = (None, None);
+    sample.host_switches = None;
+    sample.host_faults = None;
     let placed = sample.probe.source == Source::Bpf
         && sample
             .processes
@@ -122,7 +123,8 @@ fn keep_cpus(sample: &mut Sample, cpus: &[u32]) {
     sample
         .processes
         .retain_mut(|process| keep_process_cpus(process, &cpus));
-    (sample.host_switches, sample.host_faults) = (None, None);
+    sample.host_switches = None;
+    sample.host_faults = None;
     sample.scope.cpus = Some(cpus);
 }
 

@@ -240,7 +240,8 @@ impl Host {
             .chain(other.mitigations.keys())
             .collect();
         for name in names.into_iter().filter(|name| *name != "meltdown") {
-            let (before, after) = (self.mitigations.get(name), other.mitigations.get(name));
+            let before = self.mitigations.get(name);
+            let after = other.mitigations.get(name);
             changes.extend(HostChange::between(
                 name,
                 before.map(String::as_str),

@@ -9,7 +9,7 @@ use super::host::{Host, HostChange, KptiState};
 use super::mitigation::Defences;
 
 pub const FORMAT: &str = "kptitop-profile";
-/// Version 2 added `made_by`, `at_start`, `pages`, `kernel_path`, `barriers` and `is_audited`, and
+/// Version 2 added `made_by`, `at_start`, `pages`, the kernel paths, `barriers` and `is_audited`, and
 /// dropped `Pattern::Code`.
 pub const VERSION: u32 = 2;
 
@@ -33,6 +33,9 @@ pub struct Profile {
     /// One path through the kernel, where it comes first after an entry and where it is repeated.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kernel_path: Option<ColdTiming>,
+    /// The same path after a forced flush, where that takes the kernel's pages too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flushed_kernel_path: Option<ColdTiming>,
     #[serde(default, skip_serializing_if = "Barriers::is_empty")]
     pub barriers: Barriers,
     /// Audit rules were in the entries' times, so what is left of those is not all KPTI's.
@@ -162,6 +165,7 @@ impl Profile {
             entries: BTreeMap::new(),
             pages: None,
             kernel_path: None,
+            flushed_kernel_path: None,
             barriers: Barriers::default(),
             is_audited: false,
             sweep: Vec::new(),
@@ -290,7 +294,7 @@ impl Profile {
         let pages = self.pages.iter();
         let mut cold = pages
             .flat_map(|pages| [Some(pages.data), pages.code, pages.huge_data])
-            .chain([self.kernel_path])
+            .chain([self.kernel_path, self.flushed_kernel_path])
             .flatten();
         if !cold.all(|it| is_time(it.added_ns) && is_time(it.warm_ns) && it.warm_ns >= 0.01) {
             return Some("a time for refilling the TLB is out of range".into());
@@ -342,7 +346,8 @@ mod tests {
 
     #[test]
     fn a_baseline_may_differ_in_any_mitigations_and_in_nothing_else() {
-        let (on, mut off) = (host(KptiState::On, true), host(KptiState::Off, true));
+        let on = host(KptiState::On, true);
+        let mut off = host(KptiState::Off, true);
         assert_eq!(profile(&off, 60.0, 10.0).unfit_as_baseline(&on), None);
         assert!(
             profile(&on, 60.0, 10.0)

@@ -126,7 +126,8 @@ pub fn shorten(text: &str, width: usize) -> String {
 
 /// Wraps a paragraph under a label, with later lines indented to match.
 pub fn labelled(label: &str, label_width: usize, text: &str, width: usize) -> Vec<String> {
-    let (first, rest) = (format!("{label:label_width$}"), " ".repeat(label_width));
+    let first = format!("{label:label_width$}");
+    let rest = " ".repeat(label_width);
     let options = textwrap::Options::new(width.max(label_width + 20))
         .initial_indent(&first)
         .subsequent_indent(&rest);

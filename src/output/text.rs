@@ -149,14 +149,13 @@ impl Rows {
         let mut columns = columns::for_cpus(report.lead, &report.total);
         columns.retain(|column| per_cpu || column.key != columns::CPU.key);
         let layout = Layout::fit(columns, None, WIDTH - 8);
-        let (time, header) = (
-            human::clock(report.end_unix_ms, utc_offset_s),
-            format!("{:8}{}\n", "TIME", layout.header()),
-        );
+        let time = human::clock(report.end_unix_ms, utc_offset_s);
+        let header = format!("{:8}{}\n", "TIME", layout.header());
         let mut text = String::new();
         if per_cpu || top > 0 || header != self.header || self.since_header >= HEADER_EVERY {
             text += &header;
-            (self.header, self.since_header) = (header, 0);
+            self.header = header;
+            self.since_header = 0;
         }
         self.since_header += 1;
         for row in [&report.total]

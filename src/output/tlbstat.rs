@@ -91,7 +91,8 @@ mod tests {
                 .to_string()
                 .contains("no PMU")
         );
-        let (cycles, instructions) = (2_892_748_000, 376_183_000);
+        let cycles = 2_892_748_000;
+        let instructions = 376_183_000;
         sample.cpus[0].counters = vec![
             reading(Group::Ipc, cycles, instructions),
             reading(Group::DtlbWalks, instructions, 108_460_401),

@@ -39,7 +39,8 @@ struct Columns<T> {
 
 pub fn write(sample: &Sample) -> Result<Vec<u8>> {
     let mut columns = Columns::<Vec<u8>>::default();
-    let (host, probe) = (&mut columns.host, &sample.probe);
+    let host = &mut columns.host;
+    let probe = &sample.probe;
     put(host, (&sample.scope.processes, sample.scope.cpus.is_some()))?;
     put(host, sample.scope.cpus.as_deref().unwrap_or_default())?;
     // Version 1 had the words for each gap here. They now have a section, as types.
@@ -210,7 +211,8 @@ pub fn read(bytes: &[u8]) -> Result<Sample> {
     let (end_unix_ms, elapsed_ns, host_switches, host_faults) = take(host)?;
     let (source, quality, watched_ns, overhead_ns) = take(host)?;
     let (event_quality, dropped, call_cost_ns, null_syscall_ns) = take(host)?;
-    let (source, quality) = (decode(&SOURCES, source)?, decode(&QUALITIES, quality)?);
+    let source = decode(&SOURCES, source)?;
+    let quality = decode(&QUALITIES, quality)?;
     let event_quality = decode(&QUALITIES, event_quality)?;
     let cpus = take_list(host, MOST_CPUS, take_cpu)?;
     let threads = take_list(host, MOST_TASKS, |host| {
@@ -224,7 +226,8 @@ pub fn read(bytes: &[u8]) -> Result<Sample> {
             faults,
         })
     })?;
-    let (mut identities, mut counts_left) = (columns.identities, MOST_SYSCALL_COUNTS);
+    let mut identities = columns.identities;
+    let mut counts_left = MOST_SYSCALL_COUNTS;
     Ok(Sample {
         stacks: None,
         end_unix_ms,

@@ -165,10 +165,8 @@ impl Recording {
             let stored = stored_bytes(&self.file, frame)?;
             // One byte of room to spare shows a frame that holds more than its label says.
             unpacked = vec![0; frame.label.unpacked_bytes as usize + 1];
-            let (mut input, mut output) = (
-                InBuffer::around(&stored),
-                OutBuffer::around(&mut unpacked[..]),
-            );
+            let mut input = InBuffer::around(&stored);
+            let mut output = OutBuffer::around(&mut unpacked[..]);
             let mut progress = None;
             while progress.replace((input.pos(), output.pos())) != Some((input.pos(), output.pos()))
             {
@@ -195,7 +193,9 @@ fn stored_bytes(file: &File, frame: &Frame) -> Result<Vec<u8>> {
 
 /// Every complete frame, the header's first.
 fn scan(file: &File) -> Result<(Vec<Frame>, Option<Damage>)> {
-    let (mut frames, mut offset, end) = (Vec::new(), PREAMBLE_BYTES, file.metadata()?.len());
+    let mut frames = Vec::new();
+    let mut offset = PREAMBLE_BYTES;
+    let end = file.metadata()?.len();
     let mut bytes = [0; LABEL_BYTES];
     while offset < end {
         // After a power cut a file can end in zeros.

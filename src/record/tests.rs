@@ -29,11 +29,9 @@ fn numbered(number: u64) -> Sample {
     let mut sample = busy_sample();
     sample.end_unix_ms += 1000 * number;
     sample.cpus[1].counters = vec![reading(Group::ItlbCycles, 9_000_000_000, number)];
-    (
-        sample.host_switches,
-        sample.probe.quality,
-        sample.probe.null_syscall_ns,
-    ) = (Some(number), Quality::Sampled, Some(225));
+    sample.host_switches = Some(number);
+    sample.probe.quality = Quality::Sampled;
+    sample.probe.null_syscall_ns = Some(225);
     sample.scope = Scope {
         cpus: Some(vec![0, 1, 3]),
         processes: None,
@@ -47,11 +45,9 @@ fn numbered(number: u64) -> Sample {
         faults: 7,
     }];
     let database = &mut sample.processes[0];
-    (
-        database.io_bytes,
-        database.resident_bytes,
-        database.syscall_error_pct,
-    ) = (Some(1 << 30), Some(1 << 33), 7);
+    database.io_bytes = Some(1 << 30);
+    database.resident_bytes = Some(1 << 33);
+    database.syscall_error_pct = 7;
     database.working_set = Some(WorkingSet {
         referenced_bytes: 1 << 24,
         data_bytes: 2,
@@ -61,11 +57,9 @@ fn numbered(number: u64) -> Sample {
         hugetlb_bytes: 0,
     });
     database.faults = Some(if number == 2 { 900_000 } else { number });
-    (
-        sample.processes[2].syscalls,
-        sample.processes[2].switches,
-        sample.processes[2].exited,
-    ) = (None, None, true);
+    sample.processes[2].syscalls = None;
+    sample.processes[2].switches = None;
+    sample.processes[2].exited = true;
     sample
 }
 
@@ -214,11 +208,9 @@ fn server_sample(random: &mut fastrand::Rng) -> Sample {
     };
     let mut sample = sample(16, (0..200).map(worker).collect());
     for cpu in &mut sample.cpus {
-        (cpu.busy_ns, cpu.user_ns, cpu.syscalls) = (
-            Some(random.u64(..1 << 30)),
-            random.u64(..1 << 29),
-            Some(random.u64(..1 << 18)),
-        );
+        cpu.busy_ns = Some(random.u64(..1 << 30));
+        cpu.user_ns = random.u64(..1 << 29);
+        cpu.syscalls = Some(random.u64(..1 << 18));
     }
     sample
 }

@@ -88,7 +88,8 @@ fn frame(kind: Kind, stored: &[u8], unpacked_bytes: usize, cost_cpu_pct: f32) ->
         stored.len().max(unpacked_bytes) <= MOST_BYTES,
         "a sample is larger than the limit of 16 MiB; use a shorter interval"
     );
-    let (stored_bytes, unpacked_bytes) = (stored.len() as u32, unpacked_bytes as u32);
+    let stored_bytes = stored.len() as u32;
+    let unpacked_bytes = unpacked_bytes as u32;
     Ok([
         &Label {
             kind,

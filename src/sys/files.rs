@@ -40,7 +40,8 @@ fn refusal(name: &OsStr) -> io::Error {
 fn is_trusted(link: &FileStat, folder: impl AsFd) -> io::Result<bool> {
     let is_ours = |stat: &FileStat| stat.st_uid == 0 || stat.st_uid == geteuid().as_raw();
     let folder = fstat(folder)?;
-    let (others_can_write, sticky) = (folder.st_mode & 0o022 != 0, folder.st_mode & 0o1000 != 0);
+    let others_can_write = folder.st_mode & 0o022 != 0;
+    let sticky = folder.st_mode & 0o1000 != 0;
     Ok(is_ours(link) && is_ours(&folder) && (!others_can_write || sticky))
 }
 

@@ -16,7 +16,8 @@ pub fn detached_debugfs() -> io::Result<OwnedFd> {
         let descriptor = libc::syscall(libc::SYS_fsopen, c"debugfs".as_ptr(), CLOSE_ON_EXEC);
         OwnedFd::from_raw_fd(checked(descriptor)? as RawFd)
     };
-    let (context, nothing) = (context.as_raw_fd(), null::<u8>());
+    let context = context.as_raw_fd();
+    let nothing = null::<u8>();
     // SAFETY: this command takes no key and no value.
     checked(unsafe { libc::syscall(libc::SYS_fsconfig, context, CREATE, nothing, nothing, 0) })?;
     // SAFETY: the call takes numbers, and returns a new descriptor.

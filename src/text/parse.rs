@@ -184,7 +184,8 @@ pub fn cpu_list(text: &str) -> Parsed<Vec<u32>> {
     let mut cpus = std::collections::BTreeSet::new();
     for part in text.split(',') {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
-        let (first, last) = (cpu(first)?, cpu(last)?);
+        let first = cpu(first)?;
+        let last = cpu(last)?;
         if first > last {
             return Err(format!("the range '{}' runs backwards", part.trim()));
         }

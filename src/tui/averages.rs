@@ -98,7 +98,8 @@ pub struct Judgement {
 impl Judgement {
     /// Whether a fresh judgement says much the same, so that this one can stay while it is read.
     pub fn agrees_with(&self, fresh: &Self) -> bool {
-        let (held, now) = (&self.report, &fresh.report);
+        let held = &self.report;
+        let now = &fresh.report;
         let age_ms = now.end_unix_ms.abs_diff(held.end_unix_ms);
         let is_being_read = Duration::from_millis(age_ms) <= RECENT + RECENT_SLACK;
         let most_change = if is_being_read {

@@ -86,12 +86,12 @@ impl Job {
             .take()
             .zip(job.0.stderr.take())
             .context("the child has no pipes")?;
-        let (id, news) = (job.id(), news.clone());
+        let id = job.id();
+        let news = news.clone();
         std::thread::Builder::new().spawn(move || {
-            BufReader::new(stdout)
-                .lines()
-                .map_while(Result::ok)
-                .for_each(|line| drop(news.send(News::Line(id, line))));
+            for line in BufReader::new(stdout).lines().map_while(Result::ok) {
+                let _ = news.send(News::Line(id, line));
+            }
             let mut complaint = String::new();
             let _ = stderr.read_to_string(&mut complaint);
             let _ = news.send(News::Ended(

@@ -427,10 +427,8 @@ impl App {
                 self.listing().sorted_by(&report).key == column.key && !self.listing().reversed;
             self.listing_mut().sort_by(column, again);
         } else if self.drawn.rows.contains(at) {
-            let (rows, position) = (
-                self.listing().rows(&report),
-                self.listing().scroll + usize::from(at.y - self.drawn.rows.y),
-            );
+            let rows = self.listing().rows(&report);
+            let position = self.listing().scroll + usize::from(at.y - self.drawn.rows.y);
             match self.listing().selected.is_some() && self.listing().position == position {
                 true => self.drill_down(),
                 false if position < rows.len() => self.listing_mut().select(&rows, position),

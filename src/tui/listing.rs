@@ -65,7 +65,8 @@ impl Listing {
     }
 
     pub fn columns(&self, report: &Report) -> Columns {
-        let (lead, total) = (report.lead, &report.total);
+        let lead = report.lead;
+        let total = &report.total;
         let rates = [&columns::SYSCALLS, columns::ranking(lead)];
         match self.topic {
             Topic::Cpus => cpu_columns(report),

@@ -48,7 +48,8 @@ pub async fn replay(
         Timeline::of(recording, selection),
         Duration::ZERO,
     );
-    (app.sources, app.notice) = (Some(Vec::new()), warning);
+    app.sources = Some(Vec::new());
+    app.notice = warning;
     app.go_to(0);
     run(app, None).await
 }
@@ -95,7 +96,8 @@ async fn serve(
         capture_number: 0,
         news,
     };
-    let (mut is_stale, mut stepped_at) = (true, Instant::now());
+    let mut is_stale = true;
+    let mut stepped_at = Instant::now();
     loop {
         // A terminal that can't be written to has gone. A burst of input is drawn once.
         if is_stale && inbox.is_empty() && screen.draw(&mut session.app).is_err() {
@@ -103,7 +105,8 @@ async fn serve(
         }
         session.keep_feed_running()?;
         session.start_wanted_capture()?;
-        let (focus, replay_step) = (session.app.focus(), session.replay_step());
+        let focus = session.app.focus();
+        let replay_step = session.replay_step();
         is_stale = true;
         let effect = tokio::select! {
             signalled = signals.next() => match signalled {
@@ -126,8 +129,11 @@ async fn serve(
             Some(Effect::Quit) => return Ok(()),
             Some(Effect::Repaint) => drop(screen.repaint()),
             Some(Effect::Suspend) => {
-                (session.feed, session.calibration, session.load) = (None, None, None);
-                (session.app.calibration, session.app.demo) = (None, None);
+                session.feed = None;
+                session.calibration = None;
+                session.load = None;
+                session.app.calibration = None;
+                session.app.demo = None;
                 session.end_capture();
                 screen.close();
                 signals::stop_self();
@@ -184,9 +190,9 @@ impl Session {
                 },
             )?);
             self.request(Request::Focus(self.app.focus()));
-            self.working_sets
-                .iter()
-                .for_each(|&(pid, set)| self.request(Request::WorkingSet(pid, set)));
+            for &(pid, set) in &self.working_sets {
+                self.request(Request::WorkingSet(pid, set));
+            }
         }
         if self.app.view == View::Host && self.app.sources.is_none() {
             self.app.sources = Some(Vec::new());
@@ -273,19 +279,20 @@ impl Session {
             News::Input(event) => return self.app.handle(event),
             News::TerminalLost => return Some(Effect::Quit),
             News::Sources(sources) => self.app.sources = Some(sources),
-            News::Line(id, line) if is(&self.load, id) => self
-                .app
-                .demo
-                .iter_mut()
-                .zip(serde_json::from_str(&line))
-                .for_each(|(demo, reading)| demo.add(reading)),
+            News::Line(id, line) if is(&self.load, id) => {
+                if let (Some(demo), Ok(reading)) = (&mut self.app.demo, serde_json::from_str(&line))
+                {
+                    demo.add(reading);
+                }
+            }
             News::Line(id, line) if is(&self.calibration, id) => {
                 self.app.calibration = serde_json::from_str(&line)
                     .ok()
                     .map(|(share_done, so_far)| Calibration { share_done, so_far });
             }
             News::Ended(id, complaint) if is(&self.load, id) => {
-                (self.load, self.app.demo) = (None, None);
+                self.load = None;
+                self.app.demo = None;
                 self.app.notice = Some(if complaint.is_empty() {
                     "The demo's load has ended.".into()
                 } else {
@@ -319,15 +326,15 @@ impl Session {
             Effect::IntervalChanged => self.request(Request::Interval(self.app.interval)),
             Effect::Calibrate => {
                 self.capture = None;
-                (self.feed, self.load, self.app.demo) = (None, None, None);
+                self.feed = None;
+                self.load = None;
+                self.app.demo = None;
                 self.calibration = Some(Job::calibration(&self.news)?);
-                (self.app.calibration, self.app.view) = (
-                    Some(Calibration {
-                        share_done: 0.0,
-                        so_far: None,
-                    }),
-                    View::Curve,
-                );
+                self.app.calibration = Some(Calibration {
+                    share_done: 0.0,
+                    so_far: None,
+                });
+                self.app.view = View::Curve;
             }
             Effect::StopCalibrating => (self.calibration, self.app.calibration) = (None, None),
             Effect::MeasureWorkingSet(pid) => {

@@ -121,7 +121,8 @@ impl Screen {
 /// Reads input on one thread and watches for a hang-up on another: under sudo no SIGHUP may come,
 /// and crossterm spins for ever on a terminal that has gone.
 pub fn forward_input(news: &UnboundedSender<News>) -> io::Result<()> {
-    let (input, hang_up) = (news.clone(), news.clone());
+    let input = news.clone();
+    let hang_up = news.clone();
     std::thread::Builder::new().spawn(move || {
         let next = || event::read().map_or(News::TerminalLost, |event: Event| News::Input(event));
         while input.send(next()).is_ok() {}

@@ -631,7 +631,8 @@ fn benchmark_a_report_and_a_frame() {
         times.sort();
         times[7]
     };
-    let (small, large) = (median_time(5_000), median_time(50_000));
+    let small = median_time(5_000);
+    let large = median_time(50_000);
     println!(
         "512 CPUs: {small:.1?} with 5,000 processes, {large:.1?} with 50,000 ({:.1} times)",
         large.div_duration_f64(small)

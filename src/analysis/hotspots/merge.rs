@@ -76,7 +76,8 @@ impl Merged {
         whole.duration_s += capture.duration_s;
         whole.end_unix_ms = capture.end_unix_ms;
         let share = capture.duration_s / whole.duration_s.max(f64::MIN_POSITIVE);
-        let (sum, effort) = (&mut whole.effort, &capture.effort);
+        let sum = &mut whole.effort;
+        let effort = &capture.effort;
         sum.samples = sum.samples.saturating_add(effort.samples);
         sum.dropped = sum.dropped.saturating_add(effort.dropped);
         sum.windows = sum.windows.saturating_add(effort.windows);

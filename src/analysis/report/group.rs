@@ -129,12 +129,14 @@ impl Report {
                 tally.sum.add(rate);
                 tally.callers += row.process_count();
                 if rate.per_s > tally.top.0 {
-                    (tally.top, tally.quality) = ((rate.per_s, row), quality);
+                    tally.top = (rate.per_s, row);
+                    tally.quality = quality;
                 }
             }
         }
         let row = |tally: Tally| {
-            let (name, top_caller) = (tally.sum.name.clone(), tally.top.1.name().into_owned());
+            let name = tally.sum.name.clone();
+            let top_caller = tally.top.1.name().into_owned();
             self.rate_row(
                 Subject::Syscall {
                     name,

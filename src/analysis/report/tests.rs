@@ -73,7 +73,8 @@ fn an_idle_host_has_no_loss_to_alarm_anyone() {
 #[test]
 fn kernel_threads_pay_nothing() {
     let mut worker = process(9, "kworker/0:1", 50.0, &[]);
-    (worker.who.kernel_thread, worker.switches) = (true, Some(100_000));
+    worker.who.kernel_thread = true;
+    worker.switches = Some(100_000);
     let found = report(&host(KptiState::On, false), &sample(1, vec![worker]));
     assert_eq!(found.processes[0].cost_cpu_pct(Lead::Today), Some(0.0));
 }
@@ -125,7 +126,8 @@ fn what_no_source_could_see_is_missing_and_not_zero() {
         ..process(7, "server", 90.0, &[])
     };
     let mut unprivileged = sample(1, vec![kernel_thread, unreadable]);
-    (unprivileged.probe.source, unprivileged.cpus[0].syscalls) = (Source::Proc, None);
+    unprivileged.probe.source = Source::Proc;
+    unprivileged.cpus[0].syscalls = None;
     assert!(
         report(&host(KptiState::On, true), &unprivileged)
             .total
@@ -149,7 +151,8 @@ fn a_sampled_sum_is_a_lower_bound_only_where_much_was_not_seen() {
     {
         let mut seen = process(7, "server", 60.0, &[("read", 500_000)]);
         let mut unseen = process(8, "server", unseen_cpu_pct, &[]);
-        (seen.syscall_quality, unseen.syscalls) = (Quality::Sampled, None);
+        seen.syscall_quality = Quality::Sampled;
+        unseen.syscalls = None;
         let window_calls = process(0, "", 0.0, &[("read", 4_000)]).syscalls.unwrap();
         seen.seen = Some(Box::new(crate::model::seen::Seen {
             window_calls,

@@ -101,7 +101,8 @@ impl CpuTimes {
 
     /// `None` unless the CPU was online at both readings.
     pub fn shares_since(&self, earlier: &Self, cpu: u32) -> Option<CpuShares> {
-        let (now, then) = (self.cpus.get(&cpu)?, earlier.cpus.get(&cpu)?);
+        let now = self.cpus.get(&cpu)?;
+        let then = earlier.cpus.get(&cpu)?;
         // iowait, and steal on some hypervisors, can run backwards.
         let user = now.user.saturating_sub(then.user) as f64;
         let guest = (now.guest.saturating_sub(then.guest) as f64).min(user);

@@ -102,16 +102,14 @@ pub fn history(
         .split(Option::is_none)
         .map(|run| (colour, run.iter().flatten().copied().collect()))
         .collect();
-    let (x, y) = (
-        Axis {
-            range: [-span_s, 0.0],
-            ticks: Vec::new(),
-        },
-        Axis {
-            range: [0.0, top],
-            ticks,
-        },
-    );
+    let x = Axis {
+        range: [-span_s, 0.0],
+        ticks: Vec::new(),
+    };
+    let y = Axis {
+        range: [0.0, top],
+        ticks,
+    };
     Plot {
         x,
         y,

@@ -99,10 +99,10 @@ pub fn draw(app: &mut App, buffer: &mut Buffer, look: Look) {
         plot::to_ascii(buffer);
     }
     if !look.colour {
-        buffer
-            .content
-            .iter_mut()
-            .for_each(|cell| (cell.fg, cell.bg) = (Color::Reset, Color::Reset));
+        for cell in &mut buffer.content {
+            cell.fg = Color::Reset;
+            cell.bg = Color::Reset;
+        }
     }
 }
 

@@ -161,7 +161,8 @@ fn facts(row: &Row, lead: Lead) -> Vec<Line<'static>> {
             format!(" {resident}working set unknown (w measures it, and narrows the range)").dim()
         }
         (_, Some(set)) => {
-            let (data, text) = (share(set.data_huge_pct()), share(set.text_huge_pct()));
+            let data = share(set.data_huge_pct());
+            let text = share(set.text_huge_pct());
             format!(
                 " {resident}working set {}; on huge pages: data {data}, text {text}",
                 bytes(set.referenced_bytes as f64)

@@ -125,7 +125,9 @@ fn estimate_ns(recording: &Path, profile: Option<&Path>) -> Option<Range> {
         .iter()
         .rfind(|report| number(&report["interval_s"]) > 0.9)?;
     let process: &Value = list(&report["processes"]).first()?;
-    let gap_ns = 1e7 * number(&process["cpu_pct"]) / process["syscalls_per_s"].as_f64()?;
+    // A what-if's loss is of the time without KPTI, which the host may be paying today.
+    let work_pct = number(&process["cpu_pct"]) - number(&process["kpti"]["cpu_pct"]);
+    let gap_ns = 1e7 * work_pct / process["syscalls_per_s"].as_f64()?;
     Some(loss_pct(&process["what_if"]["no_pcid"]).map(|pct| gap_ns * pct / (100.0 - pct)))
 }
 

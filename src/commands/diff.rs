@@ -11,11 +11,15 @@ use crate::analysis::diff::{Diff, Summarizer, Summary};
 use crate::analysis::hotspots::comparison::{Totals, compare};
 use crate::output::stacks::{comparison_json, comparison_text};
 use crate::output::{diff, json};
-use crate::record::profiles;
+use crate::record::{Recording, profiles};
 
 pub fn run(args: &args::Diff) -> Result<()> {
-    let (before, spots_before) = summarize(&args.before, args)?;
-    let (after, spots_after) = summarize(&args.after, args)?;
+    let recordings = [open(&args.before)?, open(&args.after)?];
+    // With labels on one side only, every script would seem to have come or gone.
+    let uses_labels = recordings.iter().all(Recording::has_labels);
+    let [before, after] = recordings;
+    let (before, spots_before) = summarize(&args.before, before, uses_labels, args)?;
+    let (after, spots_after) = summarize(&args.after, after, uses_labels, args)?;
     let a = &before.report.scope;
     let b = &after.report.scope;
     ensure!(
@@ -43,8 +47,12 @@ pub fn run(args: &args::Diff) -> Result<()> {
     })
 }
 
-fn summarize(path: &Path, args: &args::Diff) -> Result<(Summary, Totals)> {
-    let mut recording = open(path)?;
+fn summarize(
+    path: &Path,
+    mut recording: Recording,
+    uses_labels: bool,
+    args: &args::Diff,
+) -> Result<(Summary, Totals)> {
     let header = recording.header.clone();
     let profile = match args.profile.as_deref() {
         Some(wanted) if wanted == Path::new("none") => None,
@@ -65,7 +73,10 @@ fn summarize(path: &Path, args: &args::Diff) -> Result<(Summary, Totals)> {
     check_selection(path, &mut recording, &selection)?;
     let mut summarizer = Summarizer::new();
     let mut spots = Totals::default();
-    for_each_sample(path, &mut recording, &selection, |sample| {
+    for_each_sample(path, &mut recording, &selection, |mut sample| {
+        for process in sample.processes.iter_mut().filter(|_| !uses_labels) {
+            process.who.label = None;
+        }
         if let Some(capture) = stacks_in(&sample, &selection) {
             spots.add(&capture);
         }

@@ -1,6 +1,6 @@
 //! `kptitop estimate`: the model on typed rates, for one busy CPU.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::args::{self, RatesFrom, Switch, TextOrJson};
 use super::check::profile_for_root;
@@ -23,6 +23,9 @@ pub fn run(args: &args::Estimate) -> Result<()> {
         None => Root::live(),
     };
     let host = host::read(&root);
+    if let Some(arch) = &host.other_arch {
+        bail!("kptitop has no prices for {arch}; kptitop check lists its mitigations");
+    }
     let profile = profile_for_root(args.profile.profile.as_deref(), &root, &host)?;
     if let Some(message) = &profile.note {
         note(message);

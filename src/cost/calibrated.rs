@@ -4,6 +4,7 @@ use super::prices::{Basis, CodePrices, DataPrices, FootprintPrices, Prices};
 use super::published::{self, FASTEST_SYSCALL_NS, KEPT_OVER_FLUSHED, KEPT_SHARE_OF_REFILL};
 use crate::model::entry::{Entry, PerEntry};
 use crate::model::host::{KptiState, Tlb};
+use crate::model::mitigation::{Defences, Mitigation};
 use crate::model::profile::{ColdTiming, Profile};
 use crate::model::span::Span;
 
@@ -185,19 +186,31 @@ fn share_of_null_ns(profile: &Profile) -> Span {
     {
         most_ns = most_ns.min(paired_ns(profile, twin, Entry::Null).high);
     }
-    let left_ns = match profile.is_audited {
-        true => Span {
+    let left_ns = if profile.is_audited {
+        Span {
             high: left_ns.high,
             ..published_ns
-        },
-        false => left_ns,
+        }
+    } else if Defences::of(&profile.host).has(Mitigation::Ibrs) {
+        // No timing tells IBRS from KPTI, so KPTI keeps its published spread round its share.
+        let spread_ns = published_ns * (left_ns.mid / published_ns.mid);
+        Span::new(
+            left_ns.low.max(spread_ns.low),
+            left_ns.mid,
+            left_ns.high.min(spread_ns.high),
+        )
+    } else {
+        left_ns
     };
     left_ns.zip(least_ns, |ns, least| ns.max(least).min(most_ns))
 }
 
-/// Only where each entry flushes can one boot time how much the kernel's own work slows.
+/// Only with KPTI on can one boot time how much a flush slows the kernel's own work.
 fn one_boot_kernel_slowdown(profile: &Profile, tlb: Tlb) -> Span {
     let published = published::kernel_slowdown(tlb);
+    if let (Tlb::Flushed, Some(path)) = (tlb, profile.flushed_kernel_path) {
+        return (KERNEL_UNLIKENESS * (path.added_ns / path.warm_ns)).zip(published, f64::max);
+    }
     if tlb == Tlb::Kept || !profile.host.flushes_at_each_entry() {
         return published;
     }

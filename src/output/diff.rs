@@ -5,8 +5,11 @@ use serde_json::{Value as Json, json};
 use super::columns::{self, Column, Unit};
 use super::json::{SCHEMA, rounded};
 use super::table::{labelled, shorten};
+use super::text::{advice_lines, host_phrases};
+use crate::analysis::advice::{Advice, advise};
 use crate::analysis::diff::{Diff, Pair, Split, Summary};
 use crate::model::value::{Quality, number};
+use crate::model::{cgroup, label};
 use crate::text::human::{self, printable};
 
 const WIDTH: usize = 80;
@@ -56,16 +59,40 @@ fn heading(title: &str) -> String {
     )
 }
 
+fn basis(side: &Summary) -> Option<&'static str> {
+    let estimate = side.report.total.cost(side.report.lead).as_ref().ok()?;
+    Some(estimate.basis.name())
+}
+
+/// The name first, and then the rest in their own order.
+fn host_in_brief(side: &Summary) -> String {
+    let name = side.host.hostname.as_deref().map(printable);
+    let mut phrases = host_phrases(&side.host);
+    phrases.retain(|phrase| Some(&**phrase) != name.as_deref());
+    format!(
+        "{}: {}",
+        name.unwrap_or("a host".into()),
+        phrases.join(", ")
+    )
+}
+
+/// The diff's own verdict says whether KPTI is the cause.
+fn advice_for(after: &Summary) -> Vec<Advice> {
+    let mut advice = advise(&after.host, Some(&after.report), &[]);
+    advice.retain(|item| !item.clears_kpti());
+    advice
+}
+
 pub fn text(diff: &Diff, before: &Summary, after: &Summary) -> String {
     let mut lines = labelled("", 0, &diff.verdict, WIDTH);
     lines.push(String::new());
     for (label, side) in [("Before", before), ("After", after)] {
         let span = format!(
-            "{} of {}, to {}; KPTI {}",
+            "{} to {}, with {} estimates, on {}",
             human::seconds(side.report.interval_s),
-            side.host.hostname.as_deref().unwrap_or("a host"),
             human::timestamp(side.report.end_unix_ms),
-            side.host.kpti.name()
+            basis(side).unwrap_or("no"),
+            host_in_brief(side)
         );
         lines.extend(labelled(label, 8, &span, WIDTH));
     }
@@ -80,6 +107,8 @@ pub fn text(diff: &Diff, before: &Summary, after: &Summary) -> String {
     lines.extend(diff.split.iter().flat_map(split_lines));
     lines.extend(rates(before, after));
     lines.extend(movers(diff));
+    lines.push("\nWhat would help now".into());
+    lines.extend(advice_lines(&advice_for(after), after.report.lead, WIDTH));
     lines.join("\n") + "\n"
 }
 
@@ -165,12 +194,11 @@ fn movers(diff: &Diff) -> Vec<String> {
         lines.push(heading("Processes that moved most"));
     }
     for moved in &diff.processes {
-        let name = match &moved.cgroup {
-            Some(cgroup) if cgroup != "/" && *cgroup != moved.name => {
-                format!("{} in {cgroup}", moved.name)
-            }
-            _ => moved.name.clone(),
-        };
+        let mut name = label::title(&moved.name, moved.label.as_deref()).into_owned();
+        let place = moved.cgroup_path.as_deref().map(cgroup::title);
+        if let Some(place) = place.filter(|place| place != "/" && *place != moved.name) {
+            name += &format!(" in {place}");
+        }
         lines.push(figures(
             &format!("{name}: CPU%"),
             moved.cpu_pct,
@@ -186,7 +214,7 @@ fn movers(diff: &Diff) -> Vec<String> {
         lines.push(heading("Syscalls that moved most, a second"));
     }
     for moved in &diff.syscalls {
-        let label = format!("{}: {}", moved.process, moved.name);
+        let label = format!("{}: {}", moved.caller(), moved.name);
         lines.push(figures(&label, moved.per_s, Unit::PerSecond));
     }
     lines
@@ -197,6 +225,10 @@ fn side(side: &Summary) -> Json {
     json!({
         "hostname": side.host.hostname,
         "kpti_state": side.host.kpti.name(),
+        "pcid": side.host.pcid,
+        "cpu_model": side.host.cpu.name,
+        "kernel": side.host.kernel,
+        "hypervisor": side.host.hypervisor,
         "end": human::timestamp(side.report.end_unix_ms),
         "duration_s": rounded(side.report.interval_s),
         "samples": side.samples,
@@ -235,5 +267,6 @@ pub fn json(diff: &Diff, before: &Summary, after: &Summary) -> Json {
         "total": total,
         "processes": diff.processes,
         "syscalls": diff.syscalls,
+        "advice": super::json::advice(&advice_for(after)),
     })
 }

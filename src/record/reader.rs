@@ -100,6 +100,10 @@ impl Recording {
             .map(|(at, _)| at)
     }
 
+    pub fn has_labels(&self) -> bool {
+        self.version > 1
+    }
+
     /// Fastest when samples are read in order.
     pub fn sample(&mut self, number: usize) -> Result<Sample> {
         let sample = self

@@ -4,10 +4,12 @@ use proptest::prelude::*;
 
 use super::frame::{Kind, Label};
 use super::*;
+use crate::analysis::hotspots::fixtures::{capture, database_sites};
 use crate::fixtures::{busy_sample, host, process, profile, reading, report, sample, seeded};
 use crate::model::counters::Group;
 use crate::model::host::KptiState;
 use crate::model::sample::{Sample, Scope, ThreadSample, WorkingSet};
+use crate::model::seen::{Footprint, Sampling, Seen};
 use crate::model::value::Quality;
 
 fn header() -> Header {
@@ -108,6 +110,58 @@ fn the_stored_sample_of_version_1_still_opens_whole() {
             .collect::<Vec<_>>(),
         (0..3).map(numbered).collect::<Vec<_>>()
     );
+}
+
+/// A sample that has every section of version 2.
+fn with_every_section() -> Sample {
+    let mut sample = numbered(0);
+    sample.sampling = Some(Sampling {
+        estimator: u32::MAX,
+        windows: 4,
+        window_ns: 100_000_000,
+        dropped_share: 0.0,
+    });
+    sample.probe.watched_ns = 100_000_000;
+    sample.cpus[0].guest_ns = Some(5);
+    sample.burdens.were_sought = true;
+    sample.burdens.audit_rules = Some(400);
+    sample.stacks = Some(capture(database_sites()).into());
+    sample.processes[1].folded = 900;
+    let database = &mut sample.processes[0];
+    database.who.label = Some("orders.py".into());
+    database.io_bytes_per_call = Some(16_384);
+    database.burdens = Some(Box::default());
+    database.footprint = Some(Footprint {
+        samples: 250,
+        in_kernel: 100,
+        user_pages: 30,
+        ..Footprint::default()
+    });
+    database.seen = Some(Box::new(Seen {
+        window_calls: process(0, "", 0.0, &[("read", 7000)]).syscalls.unwrap(),
+        window_ns: database.cpu_ns.map(|ns| ns / 10),
+        ..Seen::default()
+    }));
+    sample
+}
+
+#[test]
+fn the_stored_sample_of_version_2_still_opens_whole() {
+    std::fs::write(
+        "tests/formats/recording-v2.kpti",
+        recorded([with_every_section()]).0,
+    )
+    let mut recording = open(&std::fs::read("tests/formats/recording-v2.kpti").unwrap()).unwrap();
+    assert_eq!(recording.header, header());
+    assert_eq!(recording.sample(0).unwrap(), with_every_section());
+}
+
+#[test]
+fn an_older_estimators_figures_are_made_again_from_what_was_seen() {
+    let mut outdated = with_every_section();
+    outdated.sampling.as_mut().unwrap().estimator = 0;
+    let mended = open(&recorded([outdated]).0).unwrap().sample(0).unwrap();
+    assert_eq!(mended.processes[0].total_calls(), Some(70_000));
 }
 
 #[test]

@@ -1,13 +1,16 @@
 //! The processes and syscalls that changed most, matched by name and cgroup.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use rustc_hash::FxHashSet;
 use serde::Serialize;
 
 use super::summary::Summary;
 use crate::analysis::report::Row;
-use crate::model::cgroup;
+use crate::model::sample::Identity;
 use crate::model::value::number;
+use crate::model::{cgroup, label};
 
 const MOST_SHOWN: usize = 8;
 /// Kernel workers and sleeping daemons come and go by less than this share of a CPU.
@@ -58,7 +61,10 @@ impl Pair {
 #[derive(Clone, Debug, Serialize)]
 pub struct ProcessMove {
     pub name: String,
+    pub label: Option<String>,
+    /// The short name of the service or container at `cgroup_path`.
     pub cgroup: Option<String>,
+    pub cgroup_path: Option<String>,
     pub cpu_pct: Pair,
     pub syscalls_per_s: Pair,
 }
@@ -66,67 +72,67 @@ pub struct ProcessMove {
 #[derive(Clone, Debug, Serialize)]
 pub struct SyscallMove {
     pub process: String,
+    pub label: Option<String>,
     pub name: String,
     pub per_s: Pair,
 }
 
-/// A login session or a container gets a new cgroup each time, so a name's cgroups are told apart
-/// only where the same ones are on both sides.
-fn cgroup_on_both_sides(
-    row: &Row,
-    other: &rustc_hash::FxHashSet<(String, String)>,
-) -> Option<String> {
-    let key = name_and_cgroup(row)?;
-    other.contains(&key).then_some(key.1)
-}
-
-fn name_and_cgroup(row: &Row) -> Option<(String, String)> {
-    Some((
-        row.name().into_owned(),
-        cgroup::short_name(row.process()?.who.cgroup.as_deref()?),
-    ))
-}
-
-/// Kernel workers take turns at the same work, under names such as `kworker/0:1-events`.
-fn lasting_name(row: &Row) -> String {
-    let name = row.name();
-    let is_worker =
-        row.process().is_some_and(|it| it.who.kernel_thread) && name.starts_with("kworker/");
-    if is_worker {
-        "kworker".into()
-    } else {
-        name.into_owned()
+impl SyscallMove {
+    pub fn caller(&self) -> Cow<'_, str> {
+        label::title(&self.process, self.label.as_deref())
     }
 }
 
+/// A process's name and label.
+type Program<'a> = (&'a str, Option<&'a str>);
+
+/// Kernel workers take turns at the same work, under names such as `kworker/0:1-events`.
+fn program_of(who: &Identity) -> Program<'_> {
+    if who.kernel_thread && who.name.starts_with("kworker/") {
+        ("kworker", None)
+    } else {
+        (&who.name, who.label.as_deref())
+    }
+}
+
+fn program_and_cgroup(row: &Row) -> Option<(Program<'_>, &str)> {
+    let who = &row.process()?.who;
+    Some((program_of(who), cgroup::owner(who.cgroup.as_deref()?)))
+}
+
 pub fn find(before: &Summary, after: &Summary) -> (Vec<ProcessMove>, Vec<SyscallMove>) {
-    let mut processes: BTreeMap<(String, Option<String>), (Pair, Pair)> = BTreeMap::new();
-    let mut syscalls: BTreeMap<(String, &str), Pair> = BTreeMap::new();
+    let mut processes: BTreeMap<(Program, Option<&str>), (Pair, Pair)> = BTreeMap::new();
+    let mut syscalls: BTreeMap<(Program, &str), Pair> = BTreeMap::new();
     for (side, other, is_after) in [(before, after, false), (after, before, true)] {
-        let others = other
-            .report
-            .processes
-            .iter()
-            .filter_map(name_and_cgroup)
-            .collect();
+        let others = other.report.processes.iter();
+        let others: FxHashSet<_> = others.filter_map(program_and_cgroup).collect();
         for row in &side.report.processes {
-            let key = (lasting_name(row), cgroup_on_both_sides(row, &others));
+            let Some(process) = row.process() else {
+                continue;
+            };
+            let program = program_of(&process.who);
+            // A login session or a container gets a new cgroup each time, so a program's cgroups
+            // are told apart only where the same ones are on both sides.
+            let lasting = program_and_cgroup(row).filter(|key| others.contains(key));
+            let key = (program, lasting.map(|(_, path)| path));
             let (cpu_pct, calls) = processes.entry(key).or_insert((Pair::ABSENT, Pair::ABSENT));
             cpu_pct.add(is_after, number(&row.busy_pct));
             calls.add(is_after, number(&row.syscalls_per_s));
             for rate in &row.syscalls {
                 syscalls
-                    .entry((row.name().into_owned(), &rate.name))
+                    .entry((program, &rate.name))
                     .or_insert(Pair::ABSENT)
                     .add(is_after, Some(rate.per_s));
             }
         }
     }
     let mut process_moves = Vec::new();
-    for ((name, cgroup), (cpu_pct, syscalls_per_s)) in processes {
+    for (((name, label), path), (cpu_pct, syscalls_per_s)) in processes {
         process_moves.push(ProcessMove {
-            name,
-            cgroup,
+            name: name.into(),
+            label: label.map(String::from),
+            cgroup: path.map(cgroup::short_name),
+            cgroup_path: path.map(String::from),
             cpu_pct,
             syscalls_per_s,
         });
@@ -136,9 +142,10 @@ pub fn find(before: &Summary, after: &Summary) -> (Vec<ProcessMove>, Vec<Syscall
             || moved.syscalls_per_s.difference().abs() >= LEAST_CALLS_MOVE_PER_S
     });
     let mut syscall_moves = Vec::new();
-    for ((process, name), per_s) in syscalls {
+    for (((process, label), name), per_s) in syscalls {
         syscall_moves.push(SyscallMove {
-            process,
+            process: process.into(),
+            label: label.map(String::from),
             name: name.into(),
             per_s,
         });

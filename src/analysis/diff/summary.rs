@@ -82,13 +82,13 @@ impl Summarizer {
             cpu_s: busy_s,
             work: calls,
         });
-        let mut metered: FxHashMap<&Arc<str>, Step> = FxHashMap::default();
+        let mut metered: FxHashMap<Arc<str>, Step> = FxHashMap::default();
         for (process, bytes) in sample
             .processes
             .iter()
             .filter_map(|process| Some((process, process.io_bytes?)))
         {
-            let step = metered.entry(&process.who.name).or_insert(Step {
+            let step = metered.entry(process.who.title().into()).or_insert(Step {
                 elapsed_s,
                 ..Step::default()
             });

@@ -174,7 +174,8 @@ impl Evidence<'_> {
                 && counts(calls.ratio().unwrap_or(f64::INFINITY))
         });
         let first = moved.next()?;
-        let name = printable(&first.process);
+        let caller = first.caller();
+        let name = printable(&caller);
         let mut text = match for_the_same_work(first, amount_ratio).ratio() {
             Some(ratio) if amount_ratio != 1.0 && ratio > 1.0 => format!(
                 "{name} calls {} {} times as often for the same work ({})",
@@ -184,7 +185,7 @@ impl Evidence<'_> {
             ),
             _ => format!("{name}'s {} calls went from {}", first.name, rates(first)?),
         };
-        if let Some(second) = moved.find(|next| next.process == first.process) {
+        if let Some(second) = moved.find(|next| next.caller() == first.caller()) {
             text += &format!(
                 ", and its {} calls went from {}",
                 second.name,

@@ -1,6 +1,6 @@
 //! The mitigations and taxes that changed between two recordings, and what each side paid for them.
 
-use super::summary::Summary;
+use super::summary::{Summary, cpus_busy};
 use crate::analysis::report::{Cost, Report, TaxKind};
 use crate::cost::Span;
 use crate::model::mitigation::{Defences, Mitigation, Trigger};
@@ -74,7 +74,7 @@ pub fn find(before: &Summary, after: &Summary) -> Vec<Suspect> {
     }
     suspects.extend(
         TaxKind::ALL
-            .map(|kind| tax(kind, &before.report, &after.report))
+            .map(|kind| tax(kind, before, after))
             .into_iter()
             .flatten(),
     );
@@ -122,10 +122,13 @@ fn is_new_in_a_task(mitigation: Mitigation, with: &Summary, without: &Summary) -
         && !has_busy_task(without)
 }
 
-/// A tax's share of busy time. `None` if it may be there and was not measured.
-fn tax_loss(kind: TaxKind, report: &Report) -> Option<Span> {
+/// A tax's share of the busy time that was not the recorder's. `None` if it may be there and was
+/// not measured.
+fn tax_loss(kind: TaxKind, side: &Summary) -> Option<Span> {
+    let report = &side.report;
+    let busy_pct = 100.0 * cpus_busy(&side.steps) / report.cpu_count() as f64;
     match report.taxes.iter().find(|tax| tax.kind == kind) {
-        Some(tax) => Some(tax.cpu_pct? * (1.0 / number(&report.total.busy_pct)?.max(1e-9))),
+        Some(tax) => Some(tax.cpu_pct? * (1.0 / busy_pct.max(1e-9))),
         None if !report.burdens.were_sought => None,
         None if kind == TaxKind::Audit && report.burdens.audit_rules.is_none() => None,
         None if kind == TaxKind::Seccomp && has_unsampled_filter(report) => None,
@@ -166,9 +169,9 @@ fn unsampled_filter_change(before: &Report, after: &Report) -> Option<(String, b
     None
 }
 
-fn tax(kind: TaxKind, before: &Report, after: &Report) -> Option<Suspect> {
-    let sides = [before, after];
-    let [then, now] = sides.map(|side| tax_loss(kind, side));
+fn tax(kind: TaxKind, before: &Summary, after: &Summary) -> Option<Suspect> {
+    let [then, now] = [before, after].map(|side| tax_loss(kind, side));
+    let sides = [&before.report, &after.report];
     let found = sides.map(|side| side.taxes.iter().find(|tax| tax.kind == kind));
     let loss = then.zip(now).map(<[Span; 2]>::from);
     let (change, has_grown) = match (kind, sides.map(|side| side.burdens.audit_rules)) {
@@ -178,7 +181,7 @@ fn tax(kind: TaxKind, before: &Report, after: &Report) -> Option<Suspect> {
             to > from,
         ),
         (TaxKind::Seccomp, _) if loss.is_none() && found == [None, None] => {
-            unsampled_filter_change(before, after)?
+            unsampled_filter_change(sides[0], sides[1])?
         }
         _ => {
             let has_grown = match loss {
@@ -197,8 +200,8 @@ fn tax(kind: TaxKind, before: &Report, after: &Report) -> Option<Suspect> {
             };
             let verb = match (loss, has_grown) {
                 (None, _) => "was seen on one side only",
-                (_, true) => "takes time that it did not",
-                (_, false) => "takes less time than it did",
+                (_, true) => "takes more time",
+                (_, false) => "takes less time",
             };
             (format!("{what} {verb}"), has_grown)
         }

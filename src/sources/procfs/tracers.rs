@@ -52,7 +52,11 @@ pub fn find() -> Vec<String> {
 /// Those that are no kptitop, which keeps to a budget.
 pub fn find_others() -> Vec<String> {
     let mut found = Vec::new();
-    for pid in pid_files::all_pids() {
+    let own_pid = pid_files::PidView::detect().own_pid;
+    for pid in pid_files::all_pids()
+        .into_iter()
+        .filter(|pid| *pid != own_pid)
+    {
         let Some(stat) =
             Stat::of_process(pid).filter(|stat| !stat.kernel_thread && !stat.has_ended)
         else {

@@ -24,7 +24,10 @@ impl Evidence<'_> {
         // strace's own calls are no change in the program.
         let is_traced = is_enough && changed[0].subject == Subject::Tax(TaxKind::Ptrace);
         let program = self.changed_program(work.amount_ratio, |calls_ratio| {
-            !is_traced && (!is_enough || rivals_the_host(calls_ratio, work.cost_ratio))
+            let pulls_the_same_way = (calls_ratio > 1.0) == (work.cost_ratio > 1.0);
+            pulls_the_same_way
+                && !is_traced
+                && (!is_enough || rivals_the_host(calls_ratio, work.cost_ratio))
         });
         let (cause, blame) = match program {
             Some(program) => (Cause::Program, program),

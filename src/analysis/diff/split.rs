@@ -17,6 +17,8 @@ use crate::model::profile::Profile;
 const CALL_OVER_TIMED: Span = Span::new(0.7, 1.2, 3.0);
 /// Where nothing was timed: from a bare call to one that does real work.
 const TYPICAL_CALL_NS: Span = Span::new(100.0, 600.0, 3000.0);
+/// Two timings of the same null syscall can differ by this factor.
+const NULL_SYSCALL_DRIFT: f64 = 1.5;
 /// Sampled counts of the same calls can differ by this factor.
 const SAME_CALLS: f64 = 1.15;
 
@@ -163,6 +165,11 @@ fn timed_loss(cheap: &Summary, dear: &Summary) -> Option<f64> {
         if entry != Entry::Switch {
             added_ns += count * (dear_ns[entry] - cheap_ns[entry] * allowance);
         }
+    }
+    // The probe times a null syscall all through a recording, which one bad moment can't spoil.
+    if let Some((cheap_ns, dear_ns)) = cheap.null_syscall_ns.zip(dear.null_syscall_ns) {
+        let each_ns = dear_ns - cheap_ns * cpu_slowness(profiles).max(NULL_SYSCALL_DRIFT);
+        added_ns = added_ns.max(each_ns * workload.entries.syscalls());
     }
     Some(added_ns / workload.busy_ns)
 }

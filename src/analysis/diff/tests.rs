@@ -283,6 +283,24 @@ fn a_new_filter_without_samples_is_blamed_only_for_time_in_the_kernel() {
 }
 
 #[test]
+fn a_missing_or_rough_count_is_no_change_in_the_program() {
+    let here = host(KptiState::On, true);
+    let before = serving(&here, 50.0, |_| {});
+    let unseen = serving(&here, 50.0, |sample| sample.processes[0].syscalls = None);
+    let rough = serving(&here, 50.0, |sample| {
+        sample.processes[0] = ProcessSample {
+            syscall_quality: crate::model::value::Quality::Sampled,
+            syscall_error_pct: 100,
+            ..process(7, "server", 50.0, &[("read", 200_000)])
+        };
+    });
+    for after in [unseen, rough] {
+        let diff = Diff::new(&before, &after, Some((100.0, 100.0)));
+        assert_eq!(diff.cause, Cause::NoChange, "{}", diff.verdict);
+    }
+}
+
+#[test]
 fn a_steady_rise_is_not_called_noise() {
     let here = host(KptiState::On, true);
     let diff = Diff::new(

@@ -14,6 +14,8 @@ const DRIFT: f64 = 0.25;
 const LEAST_CHANGE: f64 = 0.03;
 /// A change this large is not called none just because the noise is larger.
 const LEAST_TO_DOUBT: f64 = 0.1;
+/// Calls that moved by this much did so however noisy the load.
+const GLARING_CHANGE: f64 = 9.0;
 /// A change is real from this many standard errors.
 const STANDARD_ERRORS: f64 = 3.0;
 /// A change of less than this share of one CPU is nothing.
@@ -82,7 +84,11 @@ impl Evidence<'_> {
         let and_amount = amount
             .as_ref()
             .map_or(String::new(), |it| format!(", and {it}"));
-        let program = self.changed_program(work.amount_ratio, |_| true);
+        // Sampled counts wander most where the load does.
+        let is_steady = STANDARD_ERRORS * work.cost_noise <= DRIFT;
+        let program = self.changed_program(work.amount_ratio, |calls_ratio| {
+            is_steady || size_of_change(calls_ratio) > GLARING_CHANGE
+        });
         let cost = more_or_less(work.cost_ratio);
 
         let mut verdict = if matters && cost_size > floor.max(STANDARD_ERRORS * work.cost_noise) {
@@ -170,7 +176,7 @@ impl Evidence<'_> {
         let busiest_per_s = rates_per_s.flatten().fold(0.0, f64::max);
         let mut moved = self.syscalls.iter().filter(|moved| {
             let calls = for_the_same_work(moved, amount_ratio);
-            calls.has_moved(LEAST_CALLS_PER_S.max(0.2 * busiest_per_s))
+            calls.has_moved(LEAST_CALLS_PER_S.max(0.2 * busiest_per_s), moved.doubt)
                 && counts(calls.ratio().unwrap_or(f64::INFINITY))
         });
         let first = moved.next()?;

@@ -20,6 +20,15 @@ fn is_usual_interval(number: u32) -> bool {
     number <= LONGEST_USUAL_INTERVAL || number.is_multiple_of(60) || number.is_multiple_of(100)
 }
 
+/// The pid of `-p7` or `--pid=7`.
+fn joined_pid(word: &OsString) -> Option<u32> {
+    let word = word.to_str()?;
+    word.strip_prefix("--pid=")
+        .or(word.strip_prefix("-p"))?
+        .parse()
+        .ok()
+}
+
 /// `name_of` gives the name of a running user process.
 pub fn join(
     mut words: Vec<OsString>,
@@ -28,6 +37,9 @@ pub fn join(
     let is_stat = words.get(1).is_some_and(|word| word == "stat");
     let mut at = 1;
     while at < words.len() && words[at] != "--" {
+        if let Some(pid) = joined_pid(&words[at]) {
+            words.splice(at..=at, ["-p".into(), pid.to_string().into()]);
+        }
         if words[at - 1] == "-p" || words[at - 1] == "--pid" {
             let numbers: Vec<u32> = words[at..]
                 .iter()
@@ -56,9 +68,12 @@ fn sure_pids(numbers: &[u32], name_of: impl Fn(u32) -> Option<String>) -> Result
         .iter()
         .take_while(|pid| first_name.is_some() && name_of(**pid) == first_name)
         .count();
-    let is_ambiguous = if numbers.len() > 1 + MOST_POSITIONALS {
-        false
-    } else if namesakes == 1 {
+    if numbers.len() > 1 + MOST_POSITIONALS {
+        let is_pid = |number: &u32| !is_usual_interval(*number) && name_of(*number).is_some();
+        let last_pid = numbers.iter().rposition(is_pid);
+        return Ok(namesakes.max(last_pid.map_or(0, |at| at + 1)));
+    }
+    let is_ambiguous = if namesakes == 1 {
         !is_usual_interval(second) && name_of(second).is_some()
     } else if second <= LONGEST_USUAL_INTERVAL && namesakes < numbers.len() {
         return Ok(1);
@@ -75,15 +90,15 @@ fn sure_pids(numbers: &[u32], name_of: impl Fn(u32) -> Option<String>) -> Result
 
 /// Makes one list of as few of the numbers as leaves a command line that can be read.
 fn with_fewest_pids(words: &[OsString], at: usize, numbers: &[u32], sure: usize) -> Vec<OsString> {
-    let mut joined = Vec::new();
-    for count in sure.max(numbers.len().saturating_sub(MOST_POSITIONALS))..=numbers.len() {
+    let fewest = sure.max(numbers.len().saturating_sub(MOST_POSITIONALS));
+    let with_pids = |count: usize| {
         let pids: Vec<String> = numbers[..count].iter().map(u32::to_string).collect();
-        joined = [&words[..at], &[pids.join(",").into()], &words[at + count..]].concat();
-        if Cli::try_parse_from(&joined).is_ok() {
-            break;
-        }
-    }
-    joined
+        [&words[..at], &[pids.join(",").into()], &words[at + count..]].concat()
+    };
+    (fewest..=numbers.len())
+        .map(with_pids)
+        .find(|joined| Cli::try_parse_from(joined).is_ok())
+        .unwrap_or_else(|| with_pids(fewest))
 }
 
 #[cfg(test)]
@@ -113,6 +128,9 @@ mod tests {
             ("stat -p 4213 4212 4211 2 5", "stat -p 4213,4212,4211 2 5"),
             ("stat 2 5 -p 4212 4211 7", "stat 2 5 -p 4212,4211,7"),
             ("record -p 4212 4211 file", "record -p 4212,4211 file"),
+            ("stat -p 4213 4212 4211 5301", "stat -p 4213,4212,4211,5301"),
+            ("stat --pid=4212 4211", "stat -p 4212,4211"),
+            ("stat -p 4212 0 1", "stat -p 4212 0 1"),
             ("stacks -p 4212 5301", "stacks -p 4212,5301"),
         ] {
             assert_eq!(joined(line).as_deref(), Ok(meant));

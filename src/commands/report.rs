@@ -10,7 +10,7 @@ use super::args;
 use super::replay::{self, Replayed};
 use super::sampler::Sampler;
 use super::setup::Setup;
-use super::streams::{Sink, note};
+use super::streams::{Sink, check_writable, note};
 use crate::analysis::advice::{advise, advise_on_stacks, with_sites};
 use crate::analysis::hotspots::Hotspots;
 use crate::analysis::hotspots::merge::Merged;
@@ -32,7 +32,8 @@ struct Evidence {
     host: Host,
     profile: Choice,
     whole: Sample,
-    capture: Option<Capture>,
+    /// Or why there is none.
+    capture: Result<Capture, String>,
 }
 
 pub async fn run(args: args::Report) -> Result<()> {
@@ -49,7 +50,7 @@ pub async fn run(args: args::Report) -> Result<()> {
         host,
         profile_origin: &evidence.profile.origin,
         report: &report,
-        hotspots: hotspots.as_ref(),
+        hotspots: hotspots.as_ref().map_err(String::as_str),
         advice: &with_sites(advise(host, Some(&report), &[]), on_sites.collect()),
     };
     Sink::file_or(args.output.as_deref(), Sink::stdout())?.write(&ticket.markdown())
@@ -84,12 +85,15 @@ fn from_recording(file: &Path, args: &args::Report) -> Result<Evidence> {
         host: recording.header.host.clone(),
         profile,
         whole: merger.finish(),
-        capture: captures.finish(),
+        capture: captures
+            .finish()
+            .ok_or("only record --stacks keeps them".into()),
     })
 }
 
 /// Ctrl-C ends the watching early, and the page is still written.
 async fn from_live_host(args: &args::Report) -> Result<Evidence> {
+    check_writable(args.output.as_deref())?;
     let duration = args.duration.unwrap_or(USUAL_DURATION);
     let setup = Setup::new(&args.live)?;
     let mut sampler = Sampler::start(&setup)?;
@@ -121,11 +125,10 @@ async fn from_live_host(args: &args::Report) -> Result<Evidence> {
     if let Some(capturing) = capturing {
         capturing.finish();
     }
-    let capture = captures.try_recv().ok().and_then(|result| {
-        result
-            .inspect_err(|why| note(&format!("no call sites: {why}")))
-            .ok()
-    });
+    let capture = match captures.try_recv() {
+        Ok(result) => result.map_err(|why| why.to_string()),
+        Err(_) => Err("--no-stacks leaves them out".into()),
+    };
     Ok(Evidence {
         whole: merger.finish(),
         capture,

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::args::{SourceChoice, StackFormat, Stacks};
 use super::setup::{BadUsage, Setup};
-use super::streams::{Sink, note};
+use super::streams::{Sink, check_writable, note};
 use crate::analysis::advice::advise_on_stacks;
 use crate::analysis::hotspots::Hotspots;
 use crate::cost::CostModel;
@@ -23,7 +23,6 @@ use crate::model::stacks::{By, Capture};
 use crate::output::json;
 use crate::output::stacks::{self as output, words};
 use crate::stacks::{Capturer, Request, Scope};
-use crate::sys::files::Target;
 use crate::sys::process::{die_with_parent, keep_descriptor_limit, process_cpu_time};
 use crate::sys::signals::{Signalled, Signals};
 
@@ -38,15 +37,7 @@ pub fn run(args: Stacks) -> Result<ExitCode> {
     if let Some(message) = &setup.profile.note {
         note(message);
     }
-    if let Some(path) = args
-        .output
-        .as_deref()
-        .filter(|path| *path != Path::new("-"))
-    {
-        Target::open(path, None)
-            .and_then(|target| target.check_writable())
-            .with_context(|| format!("can't write {}", path.display()))?;
-    }
+    check_writable(args.output.as_deref())?;
     let mut command = prepare_command(&args)?;
     let interrupted = watch_signals()?;
     let request = request(&args, &setup);

@@ -68,3 +68,13 @@ impl Sink {
         self.write(&printed.data)
     }
 }
+
+/// Fails now, and not after seconds of work, if the output file can't be made.
+pub fn check_writable(output: Option<&Path>) -> Result<()> {
+    let Some(path) = output.filter(|path| *path != Path::new("-")) else {
+        return Ok(());
+    };
+    Target::open(path, None)
+        .and_then(|target| target.check_writable())
+        .with_context(|| format!("can't write {}", path.display()))
+}

@@ -98,7 +98,7 @@ pub fn keep_processes(
         Gap::WalkCycles,
         Gap::Llc,
     ] {
-        sample.gaps.insert(gap, Reason::OnlyPerCpu);
+        sample.gaps.entry(gap).or_insert(Reason::OnlyPerCpu);
     }
     if !placed {
         for gap in [Gap::Busy, Gap::Syscalls, Gap::SoftwareEvents] {

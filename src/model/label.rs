@@ -22,6 +22,19 @@ struct Interpreter {
     takes_value: &'static str,
     /// The program's text is on the command line, so it has no name.
     inline: &'static str,
+    /// Its short options can be run together, as in `sh -ec`, or joined to their values.
+    has_clusters: bool,
+}
+
+/// What an option means for the words after it.
+enum Follows<'a> {
+    Anything,
+    Value,
+    /// A long option that is not listed may take a value or not.
+    PerhapsValue,
+    NoProgram,
+    /// Python's `-mNAME`.
+    Module(&'a str),
 }
 
 /// An option that names the program, such as `-m` or `-jar`, needs no entry, since the next word is it.
@@ -30,6 +43,7 @@ const INTERPRETERS: [Interpreter; 8] = [
         names: "python pypy platform-python",
         takes_value: "-W -X --check-hash-based-pycs",
         inline: "-c",
+        has_clusters: true,
     },
     Interpreter {
         names: "java",
@@ -37,37 +51,44 @@ const INTERPRETERS: [Interpreter; 8] = [
                       --add-modules --add-opens --add-exports --add-reads --patch-module \
                       --limit-modules --enable-native-access --source",
         inline: "",
+        has_clusters: false,
     },
     Interpreter {
         names: "node nodejs",
         takes_value: "-r --require --import --loader --experimental-loader -C --conditions \
                       --env-file --title",
-        inline: "-e -p --eval --print",
+        inline: "-e -p -pe --eval --print",
+        has_clusters: false,
     },
     Interpreter {
         names: "ruby",
         takes_value: "-I -r -C -E",
         inline: "-e",
+        has_clusters: true,
     },
     Interpreter {
         names: "perl lua luajit",
         takes_value: "-I",
         inline: "-e -E",
+        has_clusters: true,
     },
     Interpreter {
         names: "php",
         takes_value: "-c -d -S -t -z",
         inline: "-r -B -R -E",
+        has_clusters: true,
     },
     Interpreter {
         names: "sh bash dash zsh ksh",
         takes_value: "-o -O --rcfile --init-file",
         inline: "-c -s",
+        has_clusters: true,
     },
     Interpreter {
         names: "dotnet mono tclsh",
         takes_value: "--runtimeconfig --depsfile -encoding",
         inline: "",
+        has_clusters: false,
     },
 ];
 
@@ -90,36 +111,74 @@ pub fn may_have_one(name: &str) -> bool {
 }
 
 impl Interpreter {
-    /// Short options can be run together, as in `sh -ec`, or joined to their text.
-    fn is_inline(&self, option: &str) -> bool {
-        let long_name = option.split('=').next().unwrap_or(option);
-        let mut letters = option.chars().skip(1).take_while(char::is_ascii_alphabetic);
-        lists(self.inline, long_name) || letters.any(|it| lists(self.inline, &format!("-{it}")))
+    fn after<'a>(&self, option: &'a str) -> Follows<'a> {
+        let name = option.split('=').next().unwrap_or(option);
+        if option == "-" || lists(self.inline, name) {
+            return Follows::NoProgram;
+        }
+        if lists(self.takes_value, option) {
+            return Follows::Value;
+        }
+        if option.starts_with("--") && name == option {
+            return Follows::PerhapsValue;
+        }
+        if option.starts_with("--") || !self.has_clusters {
+            return Follows::Anything;
+        }
+        for (at, letter) in option.char_indices().skip(1) {
+            let short = format!("-{letter}");
+            let rest = &option[at + letter.len_utf8()..];
+            if lists(self.inline, &short) {
+                return Follows::NoProgram;
+            } else if lists(self.takes_value, &short) && rest.is_empty() {
+                return Follows::Value;
+            } else if lists(self.takes_value, &short) {
+                break;
+            } else if letter == 'm' && lists(self.names, "python") && !rest.is_empty() {
+                return Follows::Module(rest);
+            }
+        }
+        Follows::Anything
     }
 
     fn program<'a>(&self, arguments: &'a [String]) -> Option<&'a str> {
-        let mut words = arguments.iter();
-        while let Some(word) = words.next() {
-            if lists(self.takes_value, word) {
-                words.next();
-            } else if let Some(module) = word.strip_prefix("-m").filter(|it| !it.is_empty())
-                && lists(self.names, "python")
-            {
-                return Some(module);
-            } else if word == "-" || (word.starts_with('-') && self.is_inline(word)) {
-                return None;
-            } else if !word.starts_with(['-', '@']) {
-                return Some(word);
+        let mut follows = Follows::Anything;
+        for word in arguments {
+            follows = match follows {
+                Follows::Value => Follows::Anything,
+                _ if word.starts_with(['-', '@']) => self.after(word),
+                // Such a word could be the program too, and then the next would be its argument.
+                Follows::PerhapsValue if !is_script(word) => return None,
+                _ => return Some(word),
+            };
+            match follows {
+                Follows::NoProgram => return None,
+                Follows::Module(name) => return Some(name),
+                _ => {}
             }
         }
         None
     }
 }
 
+fn is_script(word: &str) -> bool {
+    const ENDINGS: &str = "py js mjs cjs ts jar rb pl php sh lua dll tcl";
+    word.rsplit_once('.')
+        .is_some_and(|(_, ending)| lists(ENDINGS, ending))
+}
+
+fn is_plain(text: &str) -> bool {
+    text.chars()
+        .all(|c| c.is_alphanumeric() || "._-+$/".contains(c))
+}
+
 /// `working_folder` is asked only for a script with a common name and no folder of its own.
 pub fn of(words: &[String], working_folder: impl FnOnce() -> Option<String>) -> Option<String> {
     let (command, arguments) = words.split_first()?;
     let path = interpreter_called(last_part(command))?.program(arguments)?;
+    if path.contains(['#', ':', ';', '=', '(']) {
+        return None;
+    }
     let file = last_part(path);
     let label = match file.split_once('.') {
         Some((stem, ending)) if COMMON_STEMS.contains(&stem) && ending.len() <= 3 => {
@@ -130,9 +189,8 @@ pub fn of(words: &[String], working_folder: impl FnOnce() -> Option<String>) -> 
         }
         _ => without_package(file).into(),
     };
-    let is_plain = |c: char| c.is_alphanumeric() || "._-+$/".contains(c);
-    (!label.is_empty() && label.len() <= LONGEST_LABEL && label.chars().all(is_plain))
-        .then_some(label)
+    let has_letter = label.contains(char::is_alphabetic);
+    (has_letter && label.len() <= LONGEST_LABEL && is_plain(&label)).then_some(label)
 }
 
 /// `nginx`, or `orders.py (python3)`. The label is first, so that a cut leaves what tells most.
@@ -197,7 +255,10 @@ mod tests {
                 "java -cp a.jar:b.jar com.example.orders.Main x",
                 "orders.Main",
             ),
-            ("bash -e backup.sh", "backup.sh"),
+            ("bash -euo pipefail backup.sh", "backup.sh"),
+            ("python3 -uW ignore w.py", "w.py"),
+            ("python3 -Bmtimeit -n 9000", "timeit"),
+            ("node --trace-warnings w.js", "w.js"),
         ] {
             assert_eq!(label(line).as_deref(), Some(expected), "{line}");
         }
@@ -213,6 +274,9 @@ mod tests {
             "perl -ne secret",
             "node --eval=x secret",
             "node postgres://user:secret@db",
+            "perl -0777ne print#/secret w.pl",
+            "perl -0777e$x=1 secret",
+            "node --redirect-warnings /tmp/secret w.js",
             "mysql secret",
             "python3",
         ] {

@@ -259,7 +259,7 @@ pub fn gain_phrase(advice: &Advice, lead: Lead) -> String {
         "saves about"
     };
     advice.gain_cpu_pct.map_or(String::new(), |pct| {
-        format!(" ({would} {}% of CPU time)", percent(pct))
+        format!(" ({would} {}% of all CPUs' time)", percent(pct))
     })
 }
 

@@ -17,7 +17,8 @@ pub struct Ticket<'a> {
     pub host: &'a Host,
     pub profile_origin: &'a str,
     pub report: &'a Report,
-    pub hotspots: Option<&'a Hotspots>,
+    /// Or why there are none.
+    pub hotspots: Result<&'a Hotspots, &'a str>,
     pub advice: &'a [Advice],
 }
 
@@ -151,16 +152,19 @@ impl Ticket<'_> {
             &columns::TOP_SYSCALLS,
         ];
         let mut groups = report.groups(GroupBy::Command);
+        if groups.is_empty() {
+            return String::new();
+        }
         let dearest_pct = groups.first().and_then(|row| row.cost_cpu_pct(report.lead));
         groups.retain(|row| row.cost_cpu_pct(report.lead) >= dearest_pct.map(|pct| pct / 1000.0));
         format!(
-            "{}\nCPU shares are of one CPU. `~` marks a sampled figure, and `>` a lower bound.\n",
+            "{}\nIn this table 100% is one CPU. `~` marks a sampled figure, and `>` a lower bound.\n",
             table_of(&columns, &groups)
         )
     }
 
     fn call_sites(&self) -> String {
-        let Some(hotspots) = self.hotspots.filter(|it| !it.spots.is_empty()) else {
+        let Some(hotspots) = self.hotspots.ok().filter(|it| !it.spots.is_empty()) else {
             return String::new();
         };
         let hotspots = hotspots.by_service();
@@ -207,7 +211,8 @@ impl Ticket<'_> {
     }
 
     fn gaps(&self) -> String {
-        let gaps = text::gaps(self.report).into_iter();
+        let of_sites = self.hotspots.err().map(|why| format!("Call sites: {why}"));
+        let gaps = text::gaps(self.report).into_iter().chain(of_sites);
         gaps.map(|gap| format!("- {}\n", plain(&gap))).collect()
     }
 }
@@ -230,7 +235,7 @@ mod tests {
             host: &host,
             profile_origin: "none",
             report: &report,
-            hotspots: Some(&Hotspots::new(&host, &model, capture(database_sites()))),
+            hotspots: Ok(&Hotspots::new(&host, &model, capture(database_sites()))),
             advice: &advise(&host, Some(&report), &[]),
         };
         insta::assert_snapshot!(ticket.markdown());

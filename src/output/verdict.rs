@@ -92,7 +92,7 @@ pub fn loss_with_range(estimate: &Estimate) -> Option<String> {
     loss_of(estimate, "")
 }
 
-fn loss_of(estimate: &Estimate, of_what: &str) -> Option<String> {
+pub fn loss_of(estimate: &Estimate, of_what: &str) -> Option<String> {
     let loss = estimate.loss_pct?;
     let [low, mid, high] = [loss.low, loss.mid, loss.high].map(percent);
     let basis = estimate.basis.name();
@@ -115,7 +115,7 @@ fn and_all(report: &Report) -> String {
     };
     match quality {
         _ if total.mitigations.len() < 2 => String::new(),
-        Quality::Partial => format!("; all mitigations {}% (partial)", percent(loss.mid)),
+        Quality::Partial => format!("; all mitigations at least {}%", percent(loss.low)),
         _ => format!("; all mitigations {}%", percent(loss.mid)),
     }
 }
@@ -143,6 +143,9 @@ fn by_pcid(report: &Report, tlb: Tlb) -> String {
 }
 
 fn payer(report: &Report) -> Option<String> {
+    if report.has_partial_calls() {
+        return Some("Many syscalls are unseen, so who pays can't be told.".into());
+    }
     let (name, pct) = report.top_payer(|row| row.cost_cpu_pct(report.lead))?;
     let whose = match report.lead {
         Lead::Today => "of KPTI's cost is",

@@ -147,11 +147,7 @@ fn with_every_section() -> Sample {
 
 #[test]
 fn the_stored_sample_of_version_2_still_opens_whole() {
-    std::fs::write(
-        "tests/formats/recording-v2.kpti",
-        recorded([with_every_section()]).0,
-    )
-    let mut recording = open(&std::fs::read("tests/formats/recording-v2.kpti").unwrap()).unwrap();
+    let mut recording = open(include_bytes!("../../tests/formats/recording-v2.kpti")).unwrap();
     assert_eq!(recording.header, header());
     assert_eq!(recording.sample(0).unwrap(), with_every_section());
 }

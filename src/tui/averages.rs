@@ -19,6 +19,8 @@ const GROSS_CHANGE: f64 = 0.3;
 const NOTABLE_CHANGE: f64 = 0.05;
 /// Or until its top payer's share of the cost moves by this many points.
 const NOTABLE_SHARE_PCT: f64 = 15.0;
+/// One that rests on less time than this gives way to one that rests on more.
+const LEAST_HELD_S: f64 = 2.4;
 const LONGEST_HELD_MS: u64 = 30_000;
 
 /// What the tables' figures are of.
@@ -107,7 +109,9 @@ impl Judgement {
         } else {
             NOTABLE_CHANGE
         };
+        let is_well_founded = held.interval_s >= LEAST_HELD_S || now.interval_s <= held.interval_s;
         age_ms < LONGEST_HELD_MS
+            && is_well_founded
             && held.lead == now.lead
             && held.is_idle() == now.is_idle()
             && (held.is_idle()
@@ -122,10 +126,17 @@ impl Judgement {
     }
 }
 
+/// A loss is a share of busy time, so only the share of all CPU time shows that a load has ended.
 fn has_like_cost(held: &Report, now: &Report, most_change: f64) -> bool {
-    match (held.total.loss_pct(held.lead), now.total.loss_pct(now.lead)) {
-        (Some(held_pct), Some(now_pct)) => (now_pct - held_pct).abs() <= most_change * held_pct,
-        (held_pct, now_pct) => held_pct == now_pct,
+    let [held_loss, now_loss] = [held, now].map(|it| it.total.loss_pct(it.lead));
+    let [held_time, now_time] = [held, now].map(|it| it.total.cost_cpu_pct(it.lead));
+    is_near(held_loss, now_loss, most_change) && is_near(held_time, now_time, GROSS_CHANGE)
+}
+
+fn is_near(held: Option<f64>, now: Option<f64>, most_change: f64) -> bool {
+    match (held, now) {
+        (Some(held), Some(now)) => (now - held).abs() <= most_change * held,
+        _ => held == now,
     }
 }
 

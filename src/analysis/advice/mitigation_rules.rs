@@ -17,9 +17,12 @@ pub fn advise(host: &Host, report: Option<&Report>) -> Vec<Advice> {
     let defences = Defences::of(host);
     let mut advice = Vec::new();
     advice.extend(hidden_immunity(host, &defences, report));
-    advice.extend(cheaper_than_ibrs(host, &defences, report));
-    advice.extend(cheaper_than_ibpb(host, &defences, report));
-    advice.extend(cheaper_than_retpolines(host, &defences));
+    // A process that does nothing is no reason to reboot its host.
+    if !report.is_some_and(|it| it.is_idle() && it.scope.processes.is_some()) {
+        advice.extend(cheaper_than_ibrs(host, &defences, report));
+        advice.extend(cheaper_than_ibpb(host, &defences, report));
+        advice.extend(cheaper_than_retpolines(host, &defences));
+    }
     advice.extend(ssbd(&defences, report));
     advice.extend(report.and_then(io_exits));
     advice

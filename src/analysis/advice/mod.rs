@@ -89,11 +89,17 @@ pub fn advise_on_stacks(host: &Host, hotspots: &Hotspots) -> Vec<Advice> {
     site_rules::advise(host, hotspots)
 }
 
-/// Puts advice that names the code in the place of any on the same habit that only guesses at it.
+/// Puts advice that names the code in the place of advice that can only send for the stacks.
 pub fn with_sites(mut by_rates: Vec<Advice>, by_sites: Vec<Advice>) -> Vec<Advice> {
     let place = by_rates.iter().position(|it| it.gain_cpu_pct.is_some());
     let mut rest = by_rates.split_off(place.unwrap_or(by_rates.len()));
-    rest.retain(|guess| by_sites.iter().all(|known| known.id != guess.id));
+    if !by_sites.is_empty() {
+        rest.retain(|it| {
+            !it.command
+                .as_deref()
+                .is_some_and(|it| it.starts_with("kptitop stacks"))
+        });
+    }
     rest.splice(0..0, by_sites);
     rank(&mut rest);
     by_rates.extend(rest);

@@ -168,6 +168,11 @@ impl Habit<'_> {
             Some(_) => ", and most move no data".into(),
             None => String::new(),
         };
+        let seen = if top.contains('-') {
+            " that could be seen"
+        } else {
+            ""
+        };
         let mut command = self.service.stacks_command();
         // The families that /proc counts, and unknown numbers, are not names that it takes.
         if names.len() == 1 && !top.contains('-') && !top.starts_with("syscall_") {
@@ -177,7 +182,7 @@ impl Habit<'_> {
             id: cause.id(),
             headline: cause.headline(host, &name, top, top),
             evidence: format!(
-                "{who} {} {}/s, {:.0}% of the syscalls{size}. {}",
+                "{who} {} {}/s, {:.0}% of the syscalls{seen}{size}. {}",
                 names.join(" and "),
                 count(self.calls.per_s),
                 100.0 * self.share,

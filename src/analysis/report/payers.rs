@@ -7,15 +7,23 @@ use rustc_hash::FxHashMap;
 use super::{Report, Row};
 use crate::model::burdens::VmExits;
 use crate::model::mitigation::Mitigation;
-use crate::model::value::number;
+use crate::model::value::{Quality, number};
 
 impl Report {
+    pub fn has_partial_calls(&self) -> bool {
+        let calls = self.total.syscalls_per_s.as_ref();
+        !calls.is_ok_and(|it| it.quality != Quality::Partial)
+    }
+
     /// The command that pays most of some cost, and its percentage of the total's. Many short
-    /// processes of one name count as one payer.
+    /// processes of one name count as one payer. Where many calls went unseen, it can't be told.
     pub fn top_payer(
         &self,
         cpu_pct_of: impl Fn(&Row) -> Option<f64>,
     ) -> Option<(Cow<'_, str>, f64)> {
+        if self.has_partial_calls() {
+            return None;
+        }
         let mut by_name = FxHashMap::<Cow<str>, f64>::default();
         for row in &self.processes {
             *by_name.entry(row.name()).or_default() += cpu_pct_of(row).unwrap_or(0.0);

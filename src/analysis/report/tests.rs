@@ -218,3 +218,11 @@ fn published_figures_on_a_far_slower_host_come_with_a_warning() {
         assert_eq!(verdict.cost.contains("too low"), is_warned);
     }
 }
+
+#[test]
+fn no_payer_is_named_from_partial_counts() {
+    let mut partial = sample(2, vec![process(7, "reader", 50.0, &[("read", 9000)])]);
+    partial.probe.source = crate::model::sample::Source::Proc;
+    let found = report(&host(KptiState::On, true), &partial);
+    assert_eq!(found.top_payer(|row| row.cost_cpu_pct(found.lead)), None);
+}

@@ -8,14 +8,16 @@ use ratatui::widgets::{Clear, Paragraph, Widget, Wrap};
 use unicode_width::UnicodeWidthStr;
 
 use super::{Look, panel, severity_style, take_bottom, take_top};
-use crate::model::host::KptiState;
-use crate::output::table::labelled;
+use crate::analysis::report::{Lead, Report};
+use crate::model::host::{KptiState, Tlb};
+use crate::output::table::{labelled, shorten};
 use crate::output::text;
-use crate::output::verdict::Verdict;
+use crate::output::verdict::{Verdict, loss_of};
 use crate::text::human::{self, printable};
 use crate::tui::app::{App, Mode, View};
 use crate::tui::averages::{Judgement, Period};
 use crate::tui::bindings;
+use crate::tui::demo::Demo;
 
 /// From this width the verdict fits two lines with its advice. Below it, the Overview has that.
 const WIDE: u16 = 110;
@@ -73,7 +75,14 @@ fn host_line(app: &App, area: Rect, buffer: &mut Buffer, look: Look) {
     });
     let mut phrases = text::host_phrases(&app.host).into_iter().map(Span::from);
     let averaged = report.as_ref().filter(|_| app.period != Period::Now);
-    let averaged = averaged.map(|report| human::seconds(report.interval_s));
+    let averaged = averaged.map(|report| {
+        let which = if app.period == Period::Recent {
+            "last"
+        } else {
+            "all"
+        };
+        format!("{which} {}", human::seconds(report.interval_s))
+    });
     let kpti = phrases.next().map(Span::bold);
     let pcid = phrases.next().map(|phrase| {
         if app.host.flushes_at_each_entry() {
@@ -82,12 +91,13 @@ fn host_line(app: &App, area: Rect, buffer: &mut Buffer, look: Look) {
             phrase
         }
     });
+    let longest_scope = usize::from(area.width) / 4;
     let all = ["kptitop".bold()]
         .into_iter()
         .chain(kpti)
+        .chain(scope.map(|only| format!("only {}", shorten(&only, longest_scope)).magenta()))
+        .chain(averaged.map(|span| span.magenta().reversed()))
         .chain(pcid)
-        .chain(averaged.map(|span| format!("average of {span}").magenta().reversed()))
-        .chain(scope.map(|only| format!("only {only}").magenta()))
         .chain(phrases);
     fitting(all, area.width.saturating_sub(9)).render(area, buffer);
     Line::from(clock).right_aligned().render(area, buffer);
@@ -103,6 +113,13 @@ fn verdict(app: &App, width: u16) -> Text<'static> {
         return state.bold().into();
     };
     let Judgement { report, advice } = &*shown.judgement;
+    if let Some(words) = app
+        .demo
+        .as_ref()
+        .and_then(|demo| demo_verdict(demo, report))
+    {
+        return words.bold().into();
+    }
     let verdict = Verdict::new(&app.host, report, advice);
     let cost = printable(&verdict.cost).into_owned();
     let cost = Span::styled(cost, severity_style(verdict.severity).bold());
@@ -115,13 +132,32 @@ fn verdict(app: &App, width: u16) -> Text<'static> {
     }
     if app.period == Period::Now && app.demo.is_none() {
         let span = human::seconds(report.interval_s);
-        rest.push_span(format!(" ({span} average)").dim());
+        let has_stopped = shown.report.is_idle() && !report.is_idle();
+        let since = if has_stopped { "; idle now" } else { "" };
+        rest.push_span(format!(" ({span} average{since})").dim());
     }
     if cost.width() + 2 <= width.into() {
         return vec![cost.into(), rest].into();
     }
     rest.spans.insert(0, cost);
     rest.into()
+}
+
+/// The demo's forced flush is no part of what this host's KPTI costs, so it has a verdict of its own.
+fn demo_verdict(demo: &Demo, report: &Report) -> Option<String> {
+    let (pid, _) = demo.for_model()?;
+    let (tlb, huge_pages) = demo.chosen();
+    let mut rows = report.processes.iter();
+    let row = rows.find(|row| row.process().is_some_and(|it| it.who.pid == pid))?;
+    let loss = loss_of(
+        row.cost(Lead::WhatIf(tlb)).as_ref().ok()?,
+        " of its throughput",
+    )?;
+    let pcid = if tlb == Tlb::Kept { "With" } else { "Without" };
+    let pages = if huge_pages { "huge" } else { "small" };
+    Some(format!(
+        "{pcid} PCID and on {pages} pages, KPTI costs the demo {loss}."
+    ))
 }
 
 fn tabs(app: &mut App, area: Rect, buffer: &mut Buffer) {

@@ -71,7 +71,11 @@ fn bar_line(
     match demo.reads_per_s(side) {
         Some(per_s) => {
             let change = match demo.change_pct(BASE, side).filter(|_| side != BASE) {
-                Some(pct) => format!("{:+4.0}% +/-{}", pct.mid, percent(pct.high - pct.mid)),
+                Some(pct) => format!(
+                    "{:+4}% +/-{}",
+                    pct.mid.round() as i32,
+                    percent(pct.high - pct.mid)
+                ),
                 None => String::new(),
             };
             spans.push(Span::styled(

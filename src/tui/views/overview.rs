@@ -89,7 +89,8 @@ fn busiest_cpus(report: &Report, most: usize, area: &mut Rect, buffer: &mut Buff
     let total_line = take_top(area, 1);
     table.row(&report.total, total_line, buffer);
     buffer.set_style(total_line, Style::new().bold());
-    for row in cpus.into_iter().take(most) {
+    let has_figures = |row: &&Row| row.busy_pct.is_ok() || row.syscalls_per_s.is_ok();
+    for row in cpus.into_iter().filter(has_figures).take(most) {
         table.row(row, take_top(area, 1), buffer);
     }
 }

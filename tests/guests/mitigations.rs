@@ -9,10 +9,8 @@ use crate::support::guest::{Guest, Results};
 use crate::support::*;
 
 /// `copying FILE RULES [SECONDS]` records a copy loop under a seccomp filter of so many rules.
-/// `polling` records a loop that is full of indirect calls, of which a copy has too few.
 const COPYING: &str = "
 copying() { taxed copy $2 & load=$!; kptitop record $1 -d 500ms --duration ${3:-2}; kill $load; }
-polling() { taxed poll 30 & load=$!; kptitop record polled -d 500ms --duration 2; kill $load; }
 ";
 const KVM_MODULES: [&str; 3] = ["irqbypass", "kvm", "kvm-amd"];
 const VM_EXITS: u32 = 20_000;
@@ -45,8 +43,7 @@ fn boot(spectre_v2: &str, retbleed: &str, script: &str) -> Results {
 
 fn diff(before: &Results, after: &Results, name: &str) -> Value {
     let mut command = kptitop("diff --format json");
-    let baseline = if name == "polled" { name } else { "plain" };
-    command.args([before.path(baseline), after.path(name)]);
+    command.args([before.path("plain"), after.path(name)]);
     let diff = json_lines(&stdout_of(&mut command)).remove(0);
     println!("{name}: {} {}", diff["verdict"], diff["causes"]);
     diff
@@ -77,7 +74,7 @@ fn assert_exits_are_counted(results: &Results) {
 
 #[test]
 fn diff_names_the_one_thing_that_changed_and_vm_exits_are_counted() {
-    let bare = boot("off", "off", "copying plain 0; polling");
+    let bare = boot("off", "off", "copying plain 0");
     let taxes = "copying plain 0; copying filtered 400 7; taxed audit 100; copying audited 0";
     let again = boot("off", "off", taxes);
     let same = diff(&bare, &again, "plain");
@@ -95,7 +92,7 @@ fn diff_names_the_one_thing_that_changed_and_vm_exits_are_counted() {
     assert_names(&diff(&bare, &thunks, "plain"), "mitigations", "unret");
 
     let with_a_guest = format!(
-        "polling
+        "copying plain 0
         for module in {}; do insmod /$module.ko; done
         watch vm
         taxed vm {VM_EXITS} >exits & machine=$!
@@ -104,7 +101,7 @@ fn diff_names_the_one_thing_that_changed_and_vm_exits_are_counted() {
     );
     let retpolines = boot("retpoline", "off", &with_a_guest);
     assert_names(
-        &diff(&bare, &retpolines, "polled"),
+        &diff(&bare, &retpolines, "plain"),
         "mitigations",
         "retpoline",
     );

@@ -5,7 +5,6 @@
 #include <linux/filter.h>
 #include <linux/netlink.h>
 #include <linux/seccomp.h>
-#include <poll.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -53,19 +52,7 @@ static void copy(int rules)
 	while (read(from, block, sizeof block) > 0 && write(to, block, sizeof block) > 0) {}
 }
 
-// COUNT: polls so many descriptors for each block that it copies. Each is an indirect call in the kernel.
-static void poll_and_copy(int count)
-{
-	char block[512];
-	int from = open("/dev/zero", O_RDONLY), to = open("/dev/null", O_WRONLY), ends[2];
-	struct pollfd *watched = calloc(count, sizeof *watched);
-	need(!pipe(ends), "pipe");
-	for (int at = 0; at < count; at++)
-		watched[at] = (struct pollfd){ ends[0], POLLIN };
-	while (poll(watched, count, 0) == 0 && read(from, block, sizeof block) > 0 && write(to, block, sizeof block) > 0) {}
-}
-
-// Copies in a child that is stopped at each call, as under strace.
+// The same in a child that is stopped at each call, as under strace.
 static void traced(int unused)
 {
 	pid_t child = fork();
@@ -79,7 +66,7 @@ static void traced(int unused)
 	while (waitpid(child, NULL, 0) == child && !ptrace(PTRACE_SYSCALL, child, 0, 0)) {}
 }
 
-// Copies with SSBD, where the kernel offers it.
+// The same with SSBD, where the kernel offers it.
 static void with_ssbd(int unused)
 {
 	need(!prctl(PR_SET_SPECULATION_CTRL, PR_SPEC_STORE_BYPASS, PR_SPEC_DISABLE, 0, 0), "SSBD");
@@ -138,8 +125,7 @@ static void vm(int exits)
 int main(int count, char **words)
 {
 	const struct { const char *name; void (*run)(int); } modes[] = {
-		{ "copy", copy }, { "poll", poll_and_copy },
-		{ "traced", traced }, { "with-ssbd", with_ssbd }, { "audit", audit }, { "vm", vm },
+		{ "copy", copy }, { "traced", traced }, { "with-ssbd", with_ssbd }, { "audit", audit }, { "vm", vm },
 	};
 	for (size_t at = 0; count > 1 && at < sizeof modes / sizeof *modes; at++) {
 		if (strcmp(words[1], modes[at].name) == 0) {

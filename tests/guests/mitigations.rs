@@ -100,10 +100,10 @@ fn diff_names_the_one_thing_that_changed_and_vm_exits_are_counted() {
         KVM_MODULES.join(" ")
     );
     let retpolines = boot("retpoline", "off", &with_a_guest);
-    assert_names(
-        &diff(&bare, &retpolines, "plain"),
-        "mitigations",
-        "retpoline",
-    );
+    // Retpolines cost mispredictions, and add only 1% to the instructions. That is too little to name.
+    let slight = diff(&bare, &retpolines, "plain");
+    assert_eq!(slight["cause"], "no_change", "{slight}");
+    let mut changes = list(&slight["host_changes"]).iter();
+    assert!(changes.any(|change| change["what"] == "spectre_v2"));
     assert_exits_are_counted(&retpolines);
 }

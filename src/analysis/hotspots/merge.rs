@@ -23,7 +23,7 @@ type SiteKey = (
 #[derive(Default)]
 pub struct Merged {
     whole: Option<Capture>,
-    sites: BTreeMap<SiteKey, Site>,
+    sites: BTreeMap<(SiteKey, usize), Site>,
     owners: BTreeMap<u32, Owner>,
     threads: BTreeMap<(u32, u32), f64>,
 }
@@ -66,6 +66,22 @@ pub(super) fn absorb(known: &mut Site, site: &Site, more: f64) {
     mix(&mut known.errors, &site.errors, share);
 }
 
+/// Several calls on one line of source have one key. This numbers them by the bytes that they move,
+/// so that each is added to its like in another capture or process, and not to its neighbour.
+pub(super) fn places_on_their_lines(sites: &[&Site]) -> Vec<usize> {
+    let bytes_at = |at: usize| sites[at].bytes_per_call.unwrap_or(0.0);
+    let mut smallest_first: Vec<usize> = (0..sites.len()).collect();
+    smallest_first.sort_by(|&a, &b| bytes_at(a).total_cmp(&bytes_at(b)));
+    let mut counts: BTreeMap<SiteKey, usize> = BTreeMap::new();
+    let mut places = vec![0; sites.len()];
+    for at in smallest_first {
+        let count = counts.entry(key_of(sites[at])).or_default();
+        places[at] = *count;
+        *count += 1;
+    }
+    places
+}
+
 impl Merged {
     pub fn add(&mut self, capture: &Capture) {
         let whole = self.whole.get_or_insert_with(|| Capture {
@@ -99,23 +115,27 @@ impl Merged {
             let events = self.threads.entry((thread.pid, thread.tid)).or_default();
             *events += thread.per_s * capture.duration_s;
         }
-        for site in &capture.sites {
-            self.add_site(site, site.per_s * capture.duration_s);
+        let sites: Vec<&Site> = capture.sites.iter().collect();
+        for (site, place) in sites.iter().zip(places_on_their_lines(&sites)) {
+            self.add_site(site, place, site.per_s * capture.duration_s);
         }
     }
 
-    fn add_site(&mut self, site: &Site, events: f64) {
+    fn add_site(&mut self, site: &Site, place: usize, events: f64) {
         let mut site = site.clone();
-        if self.sites.len() >= MOST_SITES && !self.sites.contains_key(&key_of(&site)) {
+        if self.sites.len() >= MOST_SITES && !self.sites.contains_key(&(key_of(&site), place)) {
             site.pid = 0;
             site.frames.truncate(site.caller.saturating_add(1));
             site.cut = true;
         }
-        let known = self.sites.entry(key_of(&site)).or_insert_with(|| Site {
-            per_s: 0.0,
-            samples: 0,
-            ..site.clone()
-        });
+        let known = self
+            .sites
+            .entry((key_of(&site), place))
+            .or_insert_with(|| Site {
+                per_s: 0.0,
+                samples: 0,
+                ..site.clone()
+            });
         absorb(known, &site, events);
     }
 
@@ -155,6 +175,31 @@ pub(super) fn key_of(site: &Site) -> SiteKey {
 mod tests {
     use super::super::fixtures::{capture, site};
     use super::*;
+
+    #[test]
+    fn two_calls_on_one_line_stay_apart_over_captures_and_workers() {
+        let write = |pid, bytes| Site {
+            pid,
+            bytes_per_call: Some(bytes),
+            ..site("log", "write", 100.0, "/log", "")
+        };
+        let mut merged = Merged::default();
+        merged.add(&capture(vec![write(1, 10.0), write(1, 4.0)]));
+        merged.add(&capture(vec![
+            write(1, 4.0),
+            write(1, 10.0),
+            write(2, 10.0),
+            write(2, 4.0),
+        ]));
+        let hotspots =
+            super::super::fixtures::hotspots(merged.finish().unwrap().sites).by_service();
+        let mut found = Vec::new();
+        for spot in &hotspots.spots {
+            found.push((spot.site.bytes_per_call.unwrap() as u32, spot.processes));
+        }
+        found.sort_unstable();
+        assert_eq!(found, [(4, 2), (10, 2)]);
+    }
 
     #[test]
     fn rates_are_means_over_all_the_time_and_shares_follow_the_events() {

@@ -85,13 +85,14 @@ impl Hotspots {
     pub fn by_service(&self) -> Self {
         let mut places = BTreeMap::new();
         let mut spots: Vec<Spot> = Vec::new();
-        for spot in &self.spots {
+        let sites: Vec<&Site> = self.spots.iter().map(|spot| &spot.site).collect();
+        for (spot, on_line) in self.spots.iter().zip(merge::places_on_their_lines(&sites)) {
             let mut spot = spot.clone();
             let label = self.capture.label_at(&spot.site);
             spot.site.name = label::title(&spot.site.name, label).into();
             let mut key = merge::key_of(&spot.site);
             key.0 = 0;
-            let place = *places.entry(key).or_insert(spots.len());
+            let place = *places.entry((key, on_line)).or_insert(spots.len());
             let Some(known) = spots.get_mut(place) else {
                 spots.push(spot);
                 continue;

@@ -19,7 +19,7 @@ pub fn header() -> String {
     let keys: Vec<&str> = figures().map(|column| column.key).collect();
     let later_keys: Vec<&str> = later_figures().map(|column| column.key).collect();
     format!(
-        "time,interval_s,scope,cpu,pid,name,cgroup,{},basis,inexact,{},mitigations_basis,mitigations\n",
+        "time,interval_s,scope,cpu,pid,name,cgroup,{},basis,inexact,{},mitigations_basis,mitigations,label\n",
         keys.join(","),
         later_keys.join(",")
     )
@@ -59,6 +59,7 @@ pub fn row(report: &Report, row: &Row) -> String {
         let label = figure(column, row).and_then(|it| it.quality.label());
         inexact.extend(label.map(|label| format!("{}:{label}", column.key)));
     }
+    let script = row.process().and_then(|it| it.who.label.as_deref());
     let fields = [
         timestamp(report.end_unix_ms),
         rounded(report.interval_s).to_string(),
@@ -69,6 +70,7 @@ pub fn row(report: &Report, row: &Row) -> String {
         numbers(later_figures(), row),
         basis(&row.all_mitigations),
         each_mitigation(row),
+        text_field(script.unwrap_or_default()),
     ];
     fields.join(",") + "\n"
 }

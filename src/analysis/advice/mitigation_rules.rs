@@ -212,3 +212,49 @@ fn io_exits(report: &Report) -> Option<Advice> {
         gain_cpu_pct: None,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn advice_ids(file: &str, status: &str, option: &str, has_eibrs: bool) -> Vec<&'static str> {
+        let host = Host {
+            mitigations: [(file.into(), format!("Mitigation: {status}"))].into(),
+            boot_options: option.split_whitespace().map(Into::into).collect(),
+            enhanced_ibrs: Some(has_eibrs),
+            ..Host::default()
+        };
+        advise(&host, None).iter().map(|it| it.id).collect()
+    }
+
+    #[test]
+    fn a_cheaper_mitigation_is_offered_only_where_the_host_has_one() {
+        let chosen = "spectre_v2=retpoline";
+        let offered = ["eibrs_unused"];
+        assert_eq!(
+            advice_ids("spectre_v2", "Retpolines", chosen, true),
+            offered
+        );
+        assert_eq!(
+            advice_ids("spectre_v2", "IBRS", "spectre_v2=ibrs", true),
+            offered
+        );
+        assert!(advice_ids("spectre_v2", "Retpolines", chosen, false).is_empty());
+        assert_eq!(
+            advice_ids("retbleed", "IBPB", "retbleed=ibpb", false),
+            ["ibpb_on_entry"]
+        );
+        assert!(advice_ids("retbleed", "IBPB", "", false).is_empty());
+    }
+
+    #[test]
+    fn seccomp_is_named_only_where_it_turns_ssbd_on() {
+        let by_prctl = "Speculative Store Bypass disabled via prctl";
+        let by_seccomp = format!("{by_prctl} and seccomp");
+        assert_eq!(
+            advice_ids("spec_store_bypass", &by_seccomp, "", false),
+            ["ssbd_by_seccomp"]
+        );
+        assert!(advice_ids("spec_store_bypass", by_prctl, "", false).is_empty());
+    }
+}

@@ -180,7 +180,9 @@ fn count_doubts(sides: [&Summary; 2]) -> BTreeMap<String, Option<f64>> {
         };
         let error = row.workload.as_ref().map_or(0.0, |it| it.count_error);
         let own = number(&row.syscalls_per_s).map(|_| 1.0 + STANDARD_ERRORS * error);
-        let doubt = doubts.entry(process.who.name.to_string()).or_insert(Some(1.0));
+        let doubt = doubts
+            .entry(process.who.name.to_string())
+            .or_insert(Some(1.0));
         *doubt = doubt.zip(own).map(|(known, own)| known.max(own));
     }
     doubts

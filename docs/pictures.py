@@ -108,7 +108,7 @@ def main(state: str) -> None:
         tour.press("", 3)
         redis.append(subprocess.Popen(["redis-benchmark", "-p", port, "-n", "20000000", "-t", "get"], stdout=subprocess.DEVNULL))
         tour.press("", 12)
-        for keys, frames in [("", 8), ("3/server\r\r", 6), ("4", 4), ("5", 5), ("6", 5)]:
+        for keys, frames in [("", 8), ("8", 5), ("3/server\r\r", 8), ("\r", 9), ("a", 4), ("f", 8)]:
             tour.film(keys, frames)
         tour.quit()
         tour.frames[0].save(DOCS / "tour.gif", save_all=True, append_images=tour.frames[1:], duration=600, loop=0)

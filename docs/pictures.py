@@ -107,7 +107,8 @@ def main(state: str) -> None:
         tour = Terminal(100, 28, state, "-d", "500ms")
         tour.press("", 3)
         redis.append(subprocess.Popen(["redis-benchmark", "-p", port, "-n", "20000000", "-t", "get"], stdout=subprocess.DEVNULL))
-        tour.press("", 12)
+        # The filter keeps the other processes of whoever runs this out of the picture.
+        tour.press("/redis\r", 12)
         for keys, frames in [("", 8), ("8", 5), ("3/server\r\r", 8), ("\r", 9), ("a", 4), ("f", 8)]:
             tour.film(keys, frames)
         tour.quit()

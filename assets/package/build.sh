@@ -1,12 +1,16 @@
 #!/bin/sh
-# Builds the static binaries and a .deb of each into target/dist. static.sh says what it needs.
+# Builds a static binary and its .deb into target/dist, for x86_64 and aarch64 or for those that are
+# named. static.sh says what it needs.
 set -eu
 umask 022
 cd "$(dirname "$0")/../.."
-assets/package/static.sh x86_64 aarch64
+[ $# -gt 0 ] || set -- x86_64 aarch64
+# This machine's binary writes the manual and the completions.
+assets/package/static.sh "$(uname -m)" "$@"
 native=target/dist/kptitop-$(uname -m)
 version=$($native --version | cut -d' ' -f2)
 for pair in x86_64:amd64 aarch64:arm64; do
+    case " $* " in *" ${pair%:*} "*) ;; *) continue ;; esac
     root=target/deb-${pair#*:}
     share=$root/usr/share
     rm -rf "$root"

@@ -134,7 +134,9 @@ fn a_commands_brief_children_are_named_and_counted_after_they_have_gone() {
         "for n in 1 2; do {} 4; sleep 0.3; done; exit 3",
         shop().display()
     );
+    // With cargo's library path, each start makes hundreds of calls, which fill the buffer on a busy machine.
     let output = kptitop("stacks --exact --format json -- sh -c")
+        .env_remove("LD_LIBRARY_PATH")
         .arg(script)
         .output()
         .unwrap();

@@ -79,7 +79,7 @@ impl Guest {
             counts_instructions: false,
             boot_options,
             files: Vec::new(),
-            time_limit_s: 200,
+            time_limit_s: 400,
         }
     }
 
@@ -150,11 +150,9 @@ impl Guest {
     }
 
     pub fn run(&self, script: &str) -> Results {
-        // Two guests at once would disturb each other's timings.
+        // Two guests at once would disturb each other's timings, unless a clock counts instructions.
         static EMULATOR: Mutex<()> = Mutex::new(());
-        let _only_guest = EMULATOR
-            .lock()
-            .unwrap_or_else(std::sync::PoisonError::into_inner);
+        let _only_guest = (!self.counts_instructions).then(|| EMULATOR.lock());
         let (prepared, folder) = (prepare(self.arch), tempfile::tempdir().unwrap());
         self.build_initramfs(&prepared, script, folder.path());
         let (machine, console) = if self.arch == "aarch64" {

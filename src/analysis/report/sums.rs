@@ -57,9 +57,11 @@ pub fn total_syscalls(rows: &[&Row], of_cpus: Value, sample: &Sample) -> Value {
     let of_processes = total(rows, |row| &row.syscalls_per_s, sample, syscalls);
     let is_chosen = sample.scope.processes.is_some();
     let falls_short = !sample.gaps.contains_key(&Gap::Processes)
-        && of_processes
-            .as_ref()
-            .is_ok_and(|sum| sum.quality == Quality::Partial);
+        && match &of_processes {
+            Ok(sum) => sum.quality == Quality::Partial,
+            // No window has caught any of the processes that ran.
+            Err(_) => sample.probe.quality == Quality::Sampled,
+        };
     // A version 1 recording lacks the counts that a lower bound on sampled figures is made of.
     let lacks_counts = sample.probe.quality == Quality::Sampled
         && sample.processes.iter().all(|it| it.seen.is_none());

@@ -145,6 +145,20 @@ fn what_no_source_could_see_is_missing_and_not_zero() {
 }
 
 #[test]
+fn a_total_is_missing_until_a_window_has_caught_a_process() {
+    let mut unseen = process(8, "server", 90.0, &[]);
+    unseen.syscalls = None;
+    unseen.seen = Some(Box::default());
+    let mut windowless = sample(1, vec![unseen]);
+    windowless.probe.quality = Quality::Sampled;
+    let here = host(KptiState::On, true);
+    let found = report(&here, &windowless);
+    assert!(found.total.syscalls_per_s.is_err());
+    let cost = Verdict::new(&here, &found, &[]).cost;
+    assert!(cost.contains("at least"), "{cost}");
+}
+
+#[test]
 fn a_sampled_sum_is_a_lower_bound_only_where_much_was_not_seen() {
     for (unseen_cpu_pct, quality, per_s) in
         [(10.0, Quality::Sampled, 5e5), (80.0, Quality::Partial, 4e3)]

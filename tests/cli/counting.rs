@@ -307,8 +307,10 @@ fn calls_that_seccomp_refuses_are_counted() {
     assert!(calls_of(&reports[3..], "workload", "getppid") > 1000.0);
     // Until it looks for them, it must not say that there are exactly none.
     let first = &list(&reports[0]["processes"])[0];
+    // A row has marks of its own only where they differ from the total's.
+    let marks = first.get("inexact").unwrap_or(&reports[0]["inexact"]);
     assert!(
-        first["syscalls_per_s"] != 0.0 || first["inexact"]["syscalls_per_s"].is_string(),
+        first["syscalls_per_s"] != 0.0 || marks["syscalls_per_s"].is_string(),
         "{first}"
     );
 }

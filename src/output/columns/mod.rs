@@ -1,12 +1,15 @@
 //! Each column is declared once, here. Tables, sorting, exports, help and docs/columns.md come from it.
 
+mod choice;
+
 use std::borrow::Cow;
 
+pub use choice::{for_cpus, for_groups, for_processes, ranking, uncounted};
+
 use crate::analysis::counters::Counters;
-use crate::analysis::report::{Cost, Lead, Row, Subject};
+use crate::analysis::report::{Cost, Row, Subject};
 use crate::cost::Span;
 use crate::model::cgroup;
-use crate::model::host::Tlb;
 use crate::model::reason::Reason;
 use crate::model::value::{Value, exact, measured};
 use crate::text::human::{self, printable};
@@ -451,95 +454,6 @@ pub fn all() -> impl Iterator<Item = &'static Column> {
         .chain(ESTIMATED)
         .chain(FOR_ALL_MITIGATIONS)
         .chain([&VM_EXITS, &TOP_SYSCALLS, &TOP_CALLER, &USER, &COMMAND_LINE])
-}
-
-/// The share of CPU time that ranks rows.
-pub fn ranking(lead: Lead) -> &'static Column {
-    match lead {
-        Lead::Today => &KPTI_TIME,
-        Lead::Mitigations => &ALL_TIME,
-        Lead::WhatIf(Tlb::Kept) => &IF_PCID_TIME,
-        Lead::WhatIf(Tlb::Flushed) => &IF_NO_PCID_TIME,
-    }
-}
-
-/// With KPTI off, the other mitigations or the what-ifs take the place of a column of zeros.
-fn losses(lead: Lead, total: &Row) -> Columns {
-    let mut columns = match lead {
-        Lead::Today if total.mitigations.len() > 1 => {
-            vec![&LOSS, &LOSS_LOW, &LOSS_HIGH, &ALL_LOSS_ASIDE]
-        }
-        Lead::Today => vec![&LOSS, &LOSS_LOW, &LOSS_HIGH],
-        Lead::Mitigations => vec![&ALL_LOSS, &ALL_LOSS_LOW, &ALL_LOSS_HIGH],
-        Lead::WhatIf(_) => vec![&IF_PCID, &IF_NO_PCID],
-    };
-    columns.retain(|column| {
-        column.key != IF_NO_PCID.key || total.if_no_pcid.is_ok() || total.if_pcid.is_err()
-    });
-    columns.splice(0..0, total.entry_cpu_pct.is_ok().then_some(&ENTRY_TIME));
-    let has_exits = total.vm_exits_per_s.as_ref().is_ok_and(|it| it.value > 0.0);
-    columns.splice(0..0, has_exits.then_some(&VM_EXITS));
-    columns
-}
-
-pub fn for_cpus(lead: Lead, total: &Row) -> Columns {
-    let only_walk_counts = DTLB_WALK_TIME.value(total).is_err() && DTLB_WALKS.value(total).is_ok();
-    let walks = if only_walk_counts {
-        [&DTLB_WALKS, &ITLB_WALKS]
-    } else {
-        [&DTLB_WALK_TIME, &ITLB_WALK_TIME]
-    };
-    [
-        &[
-            &CPU,
-            &BUSY,
-            &SYSCALLS,
-            &SWITCHES,
-            &FAULTS,
-            &INTERRUPTS,
-            &IPC,
-        ][..],
-        &walks,
-        &[&LLC],
-        &losses(lead, total),
-    ]
-    .concat()
-}
-
-/// The hardware counters' columns that have no figure.
-pub fn uncounted(columns: &[&'static Column], total: &Row) -> Columns {
-    let of_counters = [
-        &IPC,
-        &DTLB_WALK_TIME,
-        &ITLB_WALK_TIME,
-        &DTLB_WALKS,
-        &ITLB_WALKS,
-        &LLC,
-    ];
-    let mut uncounted = columns.to_vec();
-    uncounted.retain(|column| of_counters.contains(column) && column.value(total).is_err());
-    uncounted
-}
-
-pub fn for_processes(lead: Lead, total: &Row) -> Columns {
-    [
-        &[&PID, &COMMAND, &CGROUP][..],
-        &process_figures(lead, total),
-    ]
-    .concat()
-}
-
-pub fn for_groups(lead: Lead, total: &Row) -> Columns {
-    [&[&GROUP, &MEMBERS][..], &process_figures(lead, total)].concat()
-}
-
-fn process_figures(lead: Lead, total: &Row) -> Columns {
-    [
-        &[&CPU_TIME, &SYSCALLS, &SWITCHES, &FAULTS][..],
-        &losses(lead, total),
-        &[ranking(lead), &TOP_SYSCALLS],
-    ]
-    .concat()
 }
 
 #[cfg(test)]

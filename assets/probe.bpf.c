@@ -54,6 +54,7 @@ enum { UNBROKEN, WINDOW };
 #define SLOT_BITS 5
 #define CALLS_PER_CHALLENGE 256
 #define CALLS_PER_CHECK 32
+#define SAMPLES_AVERAGED 32
 #define UNREAD_NUMBER 0x7fffffff
 
 // Work is counted in quarters of what counting one call costs, which kptitop times on each host.
@@ -117,7 +118,9 @@ struct cpu_state {
 	u64 work_at_grant;
 	u64 alarmed_grant;
 	u64 last_return;
-	u64 sampled_ns;
+	u64 next_sample_ns;
+	u64 last_sample_cost_ns;
+	u64 usual_sample_cost_ns;
 	u64 last_pace_ns;
 	u64 slice_start_ns;
 	u64 watched_at_start_ns[2];
@@ -139,8 +142,9 @@ struct control {
 	u64 hook_allowance;
 	u64 switches_only_in_windows;
 	u64 round;
-	// The least time between two clock samples of a CPU.
+	// The least time between two clock samples of a CPU, and the same in samples' costs.
 	u64 sample_gap_ns;
+	u64 sample_gap_costs;
 	// Where the saved registers hold the syscall's number.
 	u64 number_offset;
 	u64 namespace_device;
@@ -464,6 +468,16 @@ SECTION("raw_tp/sched_switch") int on_switch(void *arguments)
 	return 0;
 }
 
+// A moving average that one stalled sample can't move. It starts from nothing, so the first few
+// samples come quickly, and the first screen has a footprint.
+INLINE u64 usual_sample_cost(struct cpu_state *state, u64 cost_ns)
+{
+	u64 lesser_ns = cost_ns < state->last_sample_cost_ns ? cost_ns : state->last_sample_cost_ns;
+	state->last_sample_cost_ns = cost_ns;
+	state->usual_sample_cost_ns = (state->usual_sample_cost_ns * (SAMPLES_AVERAGED - 1) + lesser_ns) / SAMPLES_AVERAGED;
+	return state->usual_sample_cost_ns;
+}
+
 // A timer of our own would cost an interrupt for each clock sample, which is 25 us under some
 // hypervisors. So perf is asked to take one in an interrupt that has come anyway.
 INLINE void take_clock_sample(void *context)
@@ -473,12 +487,14 @@ INLINE void take_clock_sample(void *context)
 	if (!control || !state || !pid_and_tid())
 		return;
 	u64 now = now_ns();
-	if (now - state->sampled_ns < control->sample_gap_ns)
+	if (!control->sample_gap_ns || now < state->next_sample_ns)
 		return;
-	state->sampled_ns = now;
 	u32 nothing = 0;
 	event_output(context, &sample_rings, CURRENT_CPU, &nothing, sizeof nothing);
-	state->sampling_ns += now_ns() - now;
+	u64 cost_ns = now_ns() - now;
+	state->sampling_ns += cost_ns;
+	u64 gap_ns = usual_sample_cost(state, cost_ns) * control->sample_gap_costs;
+	state->next_sample_ns = now + (gap_ns > control->sample_gap_ns ? gap_ns : control->sample_gap_ns);
 }
 
 // The scheduler's tick is a timer, so a process that never leaves its CPU is still seen.

@@ -235,7 +235,14 @@ pub fn profile(host: &Host, null_ns: f64, refill_per_page_ns: f64) -> Profile {
         .filter(|entry| *entry != Entry::Interrupt)
     {
         let ns = null_ns + 100.0 * entry as usize as f64;
-        profile.entries.insert(entry, Timing { ns, noise_pct: 1.0 });
+        profile.entries.insert(
+            entry,
+            Timing {
+                ns,
+                usual_ns: None,
+                noise_pct: 1.0,
+            },
+        );
     }
     let page = ColdTiming {
         warm_ns: 8.0,

@@ -210,10 +210,15 @@ impl Basket {
             .iter()
             .filter_map(|case| Some((case.entry, summarize(&case.timings_ns)?)))
             .collect();
-        let pipe_ns = timings.get(&Entry::Pipe).map_or(0.0, |timing| timing.ns);
-        timings
-            .entry(Entry::Switch)
-            .and_modify(|timing| timing.ns = (timing.ns - 2.0 * pipe_ns).max(0.0));
+        let pipe = timings.get(&Entry::Pipe).copied();
+        if let (Some(switch), Some(pipe)) = (timings.get_mut(&Entry::Switch), pipe) {
+            let without_pipe = |ns: f64, pipe_ns: f64| (ns - 2.0 * pipe_ns).max(0.0);
+            switch.ns = without_pipe(switch.ns, pipe.ns);
+            switch.usual_ns = switch
+                .usual_ns
+                .zip(pipe.usual_ns)
+                .map(|(ns, pipe_ns)| without_pipe(ns, pipe_ns));
+        }
         timings
     }
 }

@@ -13,6 +13,7 @@ use crate::model::host::{Arch, Host, KptiState, Tlb};
 use crate::model::profile::{ColdTiming, PagePrices, Profile, median};
 use crate::sys::entries::{CODE_PAGES, Datagrams, code_pages, null_syscall};
 use crate::sys::memory::Region;
+use crate::sys::stopwatch;
 
 const STEPS_PER_BATCH: u32 = 12;
 /// Few enough for any TLB and any first-level cache.
@@ -21,12 +22,15 @@ const DATA_PAGES: usize = 64;
 const LEAST_PAGE_NS: f64 = 0.5;
 
 fn step_ns(mut step: impl FnMut() -> io::Result<()>) -> io::Result<f64> {
-    step()?;
-    let start = Instant::now();
-    for _ in 0..STEPS_PER_BATCH {
+    let took = stopwatch::while_running(|| {
         step()?;
-    }
-    Ok(start.elapsed().as_nanos() as f64 / f64::from(STEPS_PER_BATCH))
+        let start = Instant::now();
+        for _ in 0..STEPS_PER_BATCH {
+            step()?;
+        }
+        io::Result::Ok(start.elapsed())
+    })?;
+    Ok(took.as_nanos() as f64 / f64::from(STEPS_PER_BATCH))
 }
 
 #[derive(Default)]

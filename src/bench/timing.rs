@@ -17,6 +17,7 @@ pub fn summarize(timings_ns: &[f64]) -> Option<Timing> {
     };
     Some(Timing {
         ns: percentile(if sorted.len() < MANY_ROUNDS { 25 } else { 5 })?,
+        usual_ns: percentile(50),
         noise_pct: 50.0 * (percentile(75)? - percentile(25)?) / percentile(50)?.max(1.0),
     })
 }

@@ -5,10 +5,12 @@
 //! rate. The probe therefore times its own pace wherever it runs, and the cost is scaled by that.
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::time::Instant;
 
 use crate::sources::traces::Pace;
 use crate::sys::entries::null_syscall;
+use crate::sys::stopwatch;
 
 /// The cost drifts with what shares the core, so the last few seconds' timings are averaged.
 const TIMINGS_KEPT: usize = 16;
@@ -95,11 +97,14 @@ pub fn time_null_syscall_carefully() -> f64 {
 }
 
 fn time_batch() -> f64 {
-    let start = Instant::now();
-    for _ in 0..CALLS_PER_BATCH {
-        null_syscall();
-    }
-    start.elapsed().as_nanos() as f64 / f64::from(CALLS_PER_BATCH)
+    let Ok(took) = stopwatch::while_running(|| {
+        let start = Instant::now();
+        for _ in 0..CALLS_PER_BATCH {
+            null_syscall();
+        }
+        Ok::<_, Infallible>(start.elapsed())
+    });
+    took.as_nanos() as f64 / f64::from(CALLS_PER_BATCH)
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ use super::settings::Settings;
 use crate::model::host::Host;
 use crate::model::observation::ClockSample;
 use crate::sources::perf::clock::{self, ClockSampler, Trigger};
+use crate::sources::probe::SamplePace;
 
 /// As a timer's period this falls in step with no common tick. As a gap it lets through every
 /// second tick at 1,000 Hz, and every tick at lower rates.
@@ -18,14 +19,13 @@ const PERIOD_PER_CPU: Duration = Duration::from_micros(61);
 const PART_OF_BUDGET: f64 = 0.2;
 /// A timer's sample is timed at a period of this many null syscalls, which is well above its cost.
 const NULL_SYSCALLS_PER_TIMING: f64 = 500.0;
-/// A hook's sample takes about this many, most of them to walk the kernel's stack.
-const NULL_SYSCALLS_PER_HOOK_SAMPLE: f64 = 15.0;
 /// A CPU is sampled from this share of busy time.
 pub const LEAST_BUSY_SHARE: f64 = 0.02;
 
 pub struct ClockSamples {
     sampler: ClockSampler,
     period: Duration,
+    cpu_share: f64,
     /// What a sample takes, where a timer of its own triggers it. A hook times itself.
     timer_cost: Option<Duration>,
     allowed_cpus: Vec<u32>,
@@ -33,23 +33,20 @@ pub struct ClockSamples {
     charged_until: Duration,
 }
 
-fn null_syscalls(count: f64) -> Duration {
-    Duration::from_nanos((count * time_null_syscall()) as u64)
-}
-
 impl ClockSamples {
     /// `None` where the kernel refuses them; the estimates then do without.
     pub fn open(host: &Host, settings: &Settings, online: &[u32], has_hooks: bool) -> Option<Self> {
         let mut timer_cost = None;
         if !has_hooks {
-            let timed = clock::time_one_sample(null_syscalls(NULL_SYSCALLS_PER_TIMING));
+            let period_ns = NULL_SYSCALLS_PER_TIMING * time_null_syscall();
+            let timed = clock::time_one_sample(Duration::from_nanos(period_ns as u64));
             timer_cost = Some(
                 timed
                     .inspect_err(|reason| log::info!("no clock samples: {reason:?}"))
                     .ok()?,
             );
         }
-        let cost = timer_cost.unwrap_or_else(|| null_syscalls(NULL_SYSCALLS_PER_HOOK_SAMPLE));
+        let cost = timer_cost.unwrap_or_default();
         let share = PART_OF_BUDGET * settings.budget.unwrap_or(Settings::DEFAULT_BUDGET);
         let affordable = Duration::try_from_secs_f64(cost.as_secs_f64() / share).ok()?;
         let period = SHORTEST_PERIOD
@@ -67,6 +64,7 @@ impl ClockSamples {
         Some(Self {
             sampler: ClockSampler::new(trigger),
             period,
+            cpu_share: share,
             timer_cost,
             allowed_cpus,
             sampled_cpus: Vec::new(),
@@ -87,7 +85,11 @@ impl ClockSamples {
         self.sampler.sample_only(&busy_cpus);
         self.sampled_cpus = busy_cpus;
         if let Some(probe) = probe {
-            probe.trigger_clock_samples(&self.sampler.rings(), self.period);
+            let pace = SamplePace {
+                least_gap: self.period,
+                cpu_share: self.cpu_share,
+            };
+            probe.trigger_clock_samples(&self.sampler.rings(), pace);
         }
     }
 

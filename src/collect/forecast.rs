@@ -2,6 +2,7 @@
 
 use super::governor::Forecast;
 use crate::model::sample::{CpuSample, Sample};
+use crate::model::value::Quality;
 
 // These are in counted calls' worth, as the probe itself reckons them.
 const SWITCH_HOOK_WORK: f64 = 3.0;
@@ -11,6 +12,9 @@ const SOFTWARE_EVENT_WORK: f64 = 0.25;
 /// Where there is no probe to time. A software event then comes to the 50 ns that a profile of a
 /// page-fault loop showed on an AMD EPYC guest.
 const UNTIMED_CALL_COST_NS: u32 = 200;
+
+/// A process with this share of a CPU is worth an early window.
+const LEAST_MISSED_SHARE: f64 = 0.05;
 
 fn call_cost_s(sample: &Sample) -> f64 {
     f64::from(sample.probe.call_cost_ns.unwrap_or(UNTIMED_CALL_COST_NS)) / 1e9
@@ -41,5 +45,11 @@ pub fn of(sample: &Sample, has_hooks: bool) -> Forecast {
         dearest.calls = dearest.calls.max(calls_s / elapsed_s);
         dearest.events = dearest.events.max(events_s / elapsed_s);
     }
+    dearest.lacks_a_process = sample.processes.iter().any(|process| {
+        let is_busy = process.cpu_ns > Some((LEAST_MISSED_SHARE * elapsed_s * 1e9) as u64);
+        let is_unknown = process.syscall_quality == Quality::Partial
+            && process.seen.as_ref().is_some_and(|seen| !seen.is_observer);
+        is_busy && is_unknown
+    });
     dearest
 }

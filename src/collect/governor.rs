@@ -48,6 +48,8 @@ pub struct News {
 pub struct Forecast {
     pub calls: f64,
     pub events: f64,
+    /// A busy process is missing from these, since no window has caught it yet.
+    pub lacks_a_process: bool,
 }
 
 /// What the probe may spend on one CPU before it idles by itself.
@@ -67,6 +69,10 @@ pub struct Governor {
     opening_credit_s: f64,
     started: Duration,
     last_step: Duration,
+    /// How much sooner than planned the next window comes. The gap after it is that much longer.
+    borrowed: Duration,
+    /// No other window comes early before this time.
+    repaid_at: Duration,
 }
 
 /// What a governor starts from.
@@ -97,6 +103,8 @@ impl Governor {
             opening_credit_s,
             started: start.now,
             last_step: start.now,
+            borrowed: Duration::ZERO,
+            repaid_at: start.now,
         };
         governor.size_reserve();
         governor
@@ -204,8 +212,11 @@ impl Governor {
             interval_is_ending: news.interval_is_ending,
             may_attach: news.may_attach,
             window: self.plan.window,
-            gap: self.plan.gap,
+            gap: self.plan.gap + self.borrowed,
         });
+        if matches!(self.mode, Mode::Window { .. }) && !matches!(next, Mode::Window { .. }) {
+            self.borrowed = Duration::ZERO;
+        }
         self.mode = if news.switch_hook_gave_up {
             next.with_events(Events::Shed)
         } else {
@@ -264,10 +275,26 @@ impl Governor {
             calls_would_fit,
             events,
         });
+        if forecast.lacks_a_process {
+            self.bring_window_forward();
+        }
         // The interval's mean is a better guide to a bursty load than the last few windows are. A
         // load with no time to spare slows down in a window, and so makes fewer calls there.
         let windowed = forecast.calls + if are_counted { 0.0 } else { forecast.events };
         self.planner.expect_load(windowed / (1.0 + windowed));
+    }
+
+    /// Where attaching is dear, windows are seconds apart, and a new process would be unknown for
+    /// that long. One window at a time may come early, so their number stays as planned.
+    fn bring_window_forward(&mut self) {
+        let now = self.last_step;
+        if let Mode::Waiting { until, .. } = &mut self.mode
+            && *until > now
+            && now >= self.repaid_at
+        {
+            self.borrowed = *until - now;
+            self.repaid_at = std::mem::replace(until, now);
+        }
     }
 }
 
@@ -301,6 +328,15 @@ mod tests {
 
     /// Runs a minute in which, at second `t`, an attached probe takes `load(t)` of a CPU.
     fn simulate(policy: Policy, cycle_cost_s: f64, load: fn(f64) -> f64) -> Outcome {
+        simulate_with_strangers(policy, cycle_cost_s, load, false)
+    }
+
+    fn simulate_with_strangers(
+        policy: Policy,
+        cycle_cost_s: f64,
+        load: fn(f64) -> f64,
+        always_lacks_a_process: bool,
+    ) -> Outcome {
         let mut governor = Governor::new(Start {
             mode: Mode::Counting(Events::Counted),
             policy,
@@ -348,6 +384,7 @@ mod tests {
                 governor.end_interval(Forecast {
                     calls: std::mem::take(&mut wanted_s),
                     events: 0.0,
+                    lacks_a_process: always_lacks_a_process,
                 });
             }
             if is_attached(governor.mode()) != was_attached {
@@ -393,6 +430,20 @@ mod tests {
     fn the_first_seconds_of_a_flat_out_load_keep_to_the_budget_too() {
         let spent = simulate(Policy::Windows, 0.0005, |_| 0.4).spent_by_second;
         assert!(spent[0] + spent[1] < 0.02, "{spent:?}");
+    }
+
+    #[test]
+    fn an_unknown_process_gets_an_early_window_and_the_budget_still_holds() {
+        let [patient, eager] = [false, true]
+            .map(|lacks| simulate_with_strangers(Policy::Windows, 0.02, |_| 0.4, lacks));
+        let early_s = |outcome: &Outcome| outcome.spent_by_second[1];
+        assert!(early_s(&patient) == 0.0 && early_s(&eager) > 0.02);
+        assert!(
+            eager.attaches <= patient.attaches + 2.0 && eager.spent_share() < 0.01,
+            "{} attaches spent {}",
+            eager.attaches,
+            eager.spent_share()
+        );
     }
 
     #[test]

@@ -14,7 +14,7 @@ use crate::model::sample::Source;
 use crate::model::syscall::sum_calls;
 use crate::sources::bpf::BpfProbe;
 use crate::sources::perf::tracepoint::PerfProbe;
-use crate::sources::probe::{Hooks, Limits, Probe, SwitchHook};
+use crate::sources::probe::{Hooks, Limits, Probe, SamplePace, SwitchHook};
 use crate::sources::procfs::pid_files::PidView;
 use crate::sources::traces::Traces;
 use crate::sources::turn::{self, Turn};
@@ -134,8 +134,8 @@ impl ProbeDriver {
         self.probe.follow_cpus(online, fault_counters);
     }
 
-    pub fn trigger_clock_samples(&mut self, rings: &[(u32, RawFd)], least_gap: Duration) {
-        self.probe.trigger_clock_samples(rings, least_gap);
+    pub fn trigger_clock_samples(&mut self, rings: &[(u32, RawFd)], pace: SamplePace) {
+        self.probe.trigger_clock_samples(rings, pace);
     }
 
     /// Charges what the probe has done since the last call.

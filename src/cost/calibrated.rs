@@ -9,9 +9,9 @@ use crate::model::profile::{ColdTiming, Profile};
 use crate::model::span::Span;
 
 /// How real programs compare with the benchmark's pages of code and data. These two, and the growth
-/// in `pages_per_gap`, are fitted to the built-on half of docs/accuracy.md's programs on hardware.
+/// in `pages_per_gap`, are fitted to the built-on half of docs/accuracy.md's programs on two CPUs.
 const USER_SLOWDOWN_OVER_TIMED: Span = Span::new(0.35, 0.6, 1.05);
-const USER_PAGE_OVER_TIMED: Span = Span::new(1.15, 2.0, 3.5);
+const USER_PAGE_OVER_TIMED: Span = Span::new(1.4, 2.6, 4.8);
 
 /// A page of code and a page of data where the published price of a page was measured, on an AMD
 /// EPYC guest. It stands in where a profile has none, and relates the others to the published.
@@ -54,18 +54,23 @@ pub fn prices(profile: &Profile, tlb: Tlb) -> Prices {
         Tlb::Kept => KEPT_SHARE_OF_REFILL,
         Tlb::Flushed => Span::exactly(1.0),
     };
-    let mut by_footprint = FootprintPrices {
+    let one_boot_steepness = one_boot_steepness(profile, tlb);
+    let by_footprint = FootprintPrices {
         user_slowdown: USER_SLOWDOWN_OVER_TIMED * (page.added_ns / page.warm_ns),
         user_page_ns: (USER_PAGE_OVER_TIMED * page.added_ns).widened(doubt),
         share_of_flush,
-        kernel_slowdown: PerEntry::from_fn(|_| one_boot_kernel_slowdown(profile, tlb)),
+        kernel_slowdown: least_kernel_slowdown(profile, tlb),
+        kernel_steepness: PerEntry::from_fn(|entry| match entry {
+            Entry::Null => Span::default(),
+            _ => baseline
+                .and_then(|baseline| paired_steepness(profile, baseline, entry))
+                .unwrap_or(one_boot_steepness),
+        }),
         kernel_page_ns: KERNEL_UNLIKENESS * page.added_ns,
-        kernel_steady_ns: PerEntry::default(),
+        is_paid: is_as_timed,
         whole_ns: whole_entry_ns(profile),
+        usual_slowness: profile.usual_slowness(),
     };
-    if let Some(baseline) = baseline {
-        pair_kernel_work(&mut by_footprint, profile, baseline);
-    }
     let null_ns = null_price_ns(profile, tlb, page_factor).widened(doubt);
     Prices {
         entry_ns: PerEntry::from_fn(|entry| match entry {
@@ -205,18 +210,32 @@ fn share_of_null_ns(profile: &Profile) -> Span {
     left_ns.zip(least_ns, |ns, least| ns.max(least).min(most_ns))
 }
 
-/// Only with KPTI on can one boot time how much a flush slows the kernel's own work.
-fn one_boot_kernel_slowdown(profile: &Profile, tlb: Tlb) -> Span {
+/// Only with KPTI on can one boot time what a flush adds to the kernel's own work.
+fn one_boot_steepness(profile: &Profile, tlb: Tlb) -> Span {
+    /// The path that is timed is a send and a receive.
+    const CALLS: f64 = 2.0;
+    let (path, excess) = match (tlb, profile.flushed_kernel_path, profile.kernel_path) {
+        (Tlb::Flushed, Some(path), _) => (path, Span::default()),
+        (Tlb::Flushed, None, Some(path)) if profile.host.flushes_at_each_entry() => {
+            (path, FIRST_DATAGRAM_EXCESS)
+        }
+        _ => return Span::default(),
+    };
+    let added_ns = excess.map(|excess| (path.added_ns - excess * path.warm_ns).max(0.0) / CALLS);
+    // This timing is a median, and the prices are of undisturbed times.
+    let warm_ns = path.warm_ns / CALLS * profile.usual_slowness();
+    added_ns * KERNEL_UNLIKENESS * warm_ns.sqrt().recip()
+}
+
+/// A version 1 profile timed no path through the kernel, so where each entry flushes, it is guessed.
+fn least_kernel_slowdown(profile: &Profile, tlb: Tlb) -> Span {
     let published = published::kernel_slowdown(tlb);
-    if let (Tlb::Flushed, Some(path)) = (tlb, profile.flushed_kernel_path) {
-        return (KERNEL_UNLIKENESS * (path.added_ns / path.warm_ns)).zip(published, f64::max);
-    }
-    if tlb == Tlb::Kept || !profile.host.flushes_at_each_entry() {
+    if tlb == Tlb::Kept
+        || !profile.host.flushes_at_each_entry()
+        || profile.kernel_path.is_some()
+        || profile.baseline.is_some()
+    {
         return published;
-    }
-    if let Some(path) = profile.kernel_path {
-        let timed = FIRST_DATAGRAM_EXCESS.map(|excess| path.added_ns / path.warm_ns - excess);
-        return (timed * KERNEL_UNLIKENESS).zip(published, f64::max);
     }
     // Kernel code is mostly on huge pages, so it suffers no more than user code does.
     let page = page_timing(profile);
@@ -238,22 +257,14 @@ pub fn paired_ns(profile: &Profile, baseline: &Profile, entry: Entry) -> Span {
         .widened(PAIRED_UNLIKENESS)
 }
 
-/// What each kind of entry gained beyond the null syscall's gain is the slowing of its own work.
-fn pair_kernel_work(prices: &mut FootprintPrices, profile: &Profile, baseline: &Profile) {
-    let without_ns = whole_entry_ns(baseline);
-    let null_added_ns = paired_ns(profile, baseline, Entry::Null);
-    for entry in Entry::ALL {
-        let is_timed = profile
-            .entry_ns(entry)
-            .and(baseline.entry_ns(entry))
-            .is_some();
-        let warm_ns = without_ns[entry] - without_ns[Entry::Null];
-        if !is_timed || entry == Entry::Switch || warm_ns < 1.0 {
-            continue;
-        }
-        let beyond_ns =
-            paired_ns(profile, baseline, entry).zip(null_added_ns, |all, null| all - null);
-        prices.kernel_slowdown[entry] = beyond_ns.map(|ns| ns.max(0.0) / warm_ns).ordered();
-        prices.kernel_steady_ns[entry] = warm_ns;
+/// What a kind of entry gained beyond the null syscall's gain is the refill of its own path.
+fn paired_steepness(profile: &Profile, baseline: &Profile, entry: Entry) -> Option<Span> {
+    profile.entry_ns(entry)?;
+    let warm_ns = baseline.entry_ns(entry)? - baseline.entry_ns(Entry::Null)?;
+    if entry == Entry::Switch || warm_ns < 1.0 {
+        return None;
     }
+    let null_ns = paired_ns(profile, baseline, Entry::Null);
+    let beyond_ns = paired_ns(profile, baseline, entry).zip(null_ns, |all, null| all - null);
+    Some(beyond_ns.map(|ns| ns.max(0.0) / warm_ns.sqrt()).ordered())
 }

@@ -14,6 +14,8 @@ use crate::model::span::{Bound, Span};
 
 /// No loss reaches 100%, however wrong the rates that were typed in.
 pub const MOST_LOSS: f64 = 0.97;
+/// All of a host's timed prices move together by about this factor, as its neighbours come and go.
+const DRIFT: f64 = 1.1;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Charge {
@@ -37,7 +39,7 @@ impl Gap {
         let (in_and_out_ns, kernel_share) = match &prices.code {
             CodePrices::Flat { .. } => (0.0, 0.0),
             CodePrices::ByFootprint(prices) => (
-                prices.whole_ns[Entry::Null].min(period_ns),
+                (prices.whole_ns[Entry::Null] * prices.usual_slowness).min(period_ns),
                 prices.code_of(workload).kernel_share,
             ),
         };
@@ -71,6 +73,69 @@ impl Gap {
     }
 }
 
+/// What one bound of the prices adds to a gap.
+#[derive(Clone, Copy)]
+struct Parts {
+    entry_ns: f64,
+    kernel_ns: f64,
+    user_ns: f64,
+    gap_ns: f64,
+}
+
+impl Parts {
+    fn of(gap: Gap, terms: &Terms) -> Self {
+        Self {
+            entry_ns: terms.entry_ns,
+            kernel_ns: terms.kernel.added_ns(gap.kernel_ns),
+            user_ns: terms.user_refill_ns(gap.user_ns),
+            gap_ns: gap.total_ns(),
+        }
+    }
+
+    fn cost_ns(self) -> f64 {
+        self.entry_ns + self.kernel_ns + self.user_ns
+    }
+
+    /// With `c` added to each gap `g`, the loss is `c / (c + g)`.
+    fn loss(self) -> f64 {
+        self.cost_ns() / (self.cost_ns() + self.gap_ns)
+    }
+
+    /// The parts are timed apart, and seldom all err one way. So their errors add as squares, and
+    /// reach only this share of the way to their sum.
+    fn likely_reach(self, extreme: Self) -> f64 {
+        let errors_ns = [
+            extreme.entry_ns - self.entry_ns,
+            extreme.kernel_ns - self.kernel_ns,
+            extreme.user_ns - self.user_ns,
+        ];
+        let sum_ns: f64 = errors_ns.iter().map(|ns| ns.abs()).sum();
+        let likely_ns = errors_ns.into_iter().fold(0.0, f64::hypot);
+        if sum_ns > 0.0 {
+            likely_ns / sum_ns
+        } else {
+            1.0
+        }
+    }
+
+    fn drifted(self, factor: f64) -> Self {
+        Self {
+            gap_ns: self.gap_ns / factor,
+            ..self
+        }
+    }
+
+    fn blend(self, other: Self, share: f64) -> Self {
+        let between = |own: f64, others: f64| own + share * (others - own);
+        Self {
+            entry_ns: between(self.entry_ns, other.entry_ns),
+            kernel_ns: between(self.kernel_ns, other.kernel_ns),
+            user_ns: between(self.user_ns, other.user_ns),
+            gap_ns: between(self.gap_ns, other.gap_ns),
+        }
+    }
+}
+
 /// A workload as it would run without KPTI, by each bound.
 pub struct Unburdened<'a> {
     workload: &'a Workload,
@@ -98,24 +163,21 @@ impl<'a> Unburdened<'a> {
         }
     }
 
-    /// With `c` added to each gap `g`, the loss is `c / (c + g)`.
     pub fn charge(&self, prices: &Prices) -> Charge {
         let Some(gaps) = self.gaps else {
             return Charge::default();
         };
-        let mut losses = [0.0; 3];
-        let mut refill_share = 0.0;
-        for bound in [Bound::Low, Bound::Mid, Bound::High] {
-            let gap = gaps[bound as usize];
-            let terms = prices.terms(self.workload, bound);
-            let refill_ns = terms.user_refill_ns(gap.user_ns);
-            let cost_ns = terms.entry_ns + terms.kernel.added_ns(gap.kernel_ns) + refill_ns;
-            losses[bound as usize] = cost_ns / (cost_ns + gap.total_ns());
-            if bound == Bound::Mid {
-                refill_share = refill_ns / cost_ns.max(1e-9);
-            }
-        }
-        let loss = Span::from_fn(|bound| losses[bound as usize])
+        let [low, mid, high] = [Bound::Low, Bound::Mid, Bound::High]
+            .map(|bound| Parts::of(gaps[bound as usize], &prices.terms(self.workload, bound)));
+        let toward = |extreme: Parts, drift: f64| match prices.code {
+            CodePrices::Flat { .. } => extreme.loss(),
+            CodePrices::ByFootprint(_) => mid
+                .blend(extreme, mid.likely_reach(extreme))
+                .drifted(drift)
+                .loss(),
+        };
+        let refill_share = mid.user_ns / mid.cost_ns().max(1e-9);
+        let loss = Span::new(toward(low, 1.0 / DRIFT), mid.loss(), toward(high, DRIFT))
             .ordered()
             .widened(1.0 + self.workload.count_error)
             .map(|loss| loss.min(MOST_LOSS));

@@ -21,6 +21,25 @@ impl ColdCode {
     }
 }
 
+/// A path through the kernel. Even a short one touches a dozen pages, and a longer one comes back to
+/// them more and more, so its refill grows as the square root of its time.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ColdPath {
+    /// The time added, over the root of the warm time. It is 0 where no path was timed.
+    pub steepness: f64,
+    /// The refill of every page in use.
+    pub most_ns: f64,
+    /// What is paid by the published figures, whatever was timed.
+    pub at_least: ColdCode,
+}
+
+impl ColdPath {
+    pub fn added_ns(&self, warm_ns: f64) -> f64 {
+        let timed_ns = (self.steepness * warm_ns.sqrt()).min(self.most_ns);
+        timed_ns.max(self.at_least.added_ns(warm_ns))
+    }
+}
+
 /// A long gap also goes through data, until the TLB or the working set is covered.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ColdData {

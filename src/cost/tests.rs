@@ -1,5 +1,6 @@
 use proptest::prelude::*;
 
+use super::refill::ColdPath;
 use super::*;
 use crate::fixtures::{host, profile, seeded};
 use crate::model::entry::Entry;
@@ -147,7 +148,8 @@ fn one_boot_charges_the_kernels_refill_as_it_was_timed() {
             warm_ns: 1000.0,
             added_ns,
         });
-        let mut workload = Workload::of_syscalls(1e5);
+        let mut workload = Workload::of_syscalls(0.0);
+        workload.entries[Entry::Read] = 1e5;
         workload.code = running_through(10, 2000);
         CostModel::new(&here, Some(&timed))
             .charges(&workload)
@@ -156,6 +158,33 @@ fn one_boot_charges_the_kernels_refill_as_it_was_timed() {
             .mid
     });
     assert!(cold > 1.4 * warm, "{warm} {cold}");
+}
+
+#[test]
+fn a_path_four_times_as_long_pays_twice_the_refill_until_its_pages_are_back() {
+    let path = ColdPath {
+        steepness: 20.0,
+        most_ns: 1500.0,
+        ..ColdPath::default()
+    };
+    assert_eq!(
+        [400.0, 1600.0, 1e6].map(|ns| path.added_ns(ns)),
+        [400.0, 800.0, 1500.0]
+    );
+}
+
+#[test]
+fn a_host_that_is_usually_slower_than_its_best_loses_the_same_share() {
+    let here = host(KptiState::On, true);
+    let [quiet, shared] = [1.0, 1.5].map(|slowness| {
+        let mut timed = profile(&here, 400.0, 22.0);
+        for timing in timed.entries.values_mut() {
+            timing.usual_ns = Some(timing.ns * slowness);
+        }
+        let model = CostModel::new(&here, Some(&timed));
+        loss(model.charges(&Workload::of_syscalls(2e6 / slowness)).today).mid
+    });
+    assert!((shared / quiet - 1.0).abs() < 0.02, "{quiet} {shared}");
 }
 
 #[test]

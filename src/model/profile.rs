@@ -9,8 +9,8 @@ use super::host::{Host, HostChange, KptiState};
 use super::mitigation::Defences;
 
 pub const FORMAT: &str = "kptitop-profile";
-/// Version 2 added `made_by`, `at_start`, `pages`, the kernel paths, `barriers` and `is_audited`, and
-/// dropped `Pattern::Code`.
+/// Version 2 added `made_by`, `at_start`, `pages`, the kernel paths, `barriers`, `is_audited` and
+/// `usual_ns`, and dropped `Pattern::Code`.
 pub const VERSION: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -55,7 +55,11 @@ pub struct Profile {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Timing {
+    /// When nothing disturbs it.
     pub ns: f64,
+    /// The median, with whatever shares the core. Version 1 did not keep it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usual_ns: Option<f64>,
     pub noise_pct: f64,
 }
 
@@ -179,6 +183,15 @@ impl Profile {
         self.entries.get(&entry).map(|timing| timing.ns)
     }
 
+    /// How much longer than undisturbed a null syscall usually takes. A program is watched at the
+    /// usual speed, so that is the one to price its entries at.
+    pub fn usual_slowness(&self) -> f64 {
+        let null = self.entries.get(&Entry::Null);
+        null.and_then(|timing| Some(timing.usual_ns? / timing.ns))
+            .filter(|slowness| slowness.is_finite())
+            .map_or(1.0, |slowness| slowness.max(1.0))
+    }
+
     /// What a flush adds to each hot small page of the sweep: the median over sets that fit the TLB.
     pub fn swept_page_ns(&self) -> Option<f64> {
         let mut per_page_ns = Vec::new();
@@ -274,11 +287,9 @@ impl Profile {
         if !self.entry_ns(Entry::Null).is_some_and(|ns| ns > 0.0) {
             return Some("it has no time for the null syscall".into());
         }
-        if let Some((entry, _)) = self
-            .entries
-            .iter()
-            .find(|(_, t)| !is_time(t.ns) || !is_time(t.noise_pct))
-        {
+        if let Some((entry, _)) = self.entries.iter().find(|(_, t)| {
+            !is_time(t.ns) || !is_time(t.noise_pct) || !t.usual_ns.is_none_or(is_time)
+        }) {
             return Some(format!("its time for '{}' is out of range", entry.label()));
         }
         let mut times = self.sweep.iter().flat_map(|p| {

@@ -63,6 +63,14 @@ pub struct Progress {
     pub switch_hook_gave_up: bool,
 }
 
+/// How often a CPU may take a clock sample.
+#[derive(Clone, Copy)]
+pub struct SamplePace {
+    pub least_gap: Duration,
+    /// The probe times its samples, and spaces them further if they would take more than this.
+    pub cpu_share: f64,
+}
+
 pub trait Probe {
     fn source(&self) -> Source;
 
@@ -87,7 +95,7 @@ pub trait Probe {
     fn follow_cpus(&mut self, online: &[u32], fault_counters: &[(u32, RawFd)]);
 
     /// Has the scheduler hooks, if it has them, put clock samples into these CPUs' rings.
-    fn trigger_clock_samples(&mut self, _rings: &[(u32, RawFd)], _least_gap: Duration) {}
+    fn trigger_clock_samples(&mut self, _rings: &[(u32, RawFd)], _pace: SamplePace) {}
 
     /// Readable once it has reached a limit.
     fn alarm(&self) -> Option<BorrowedFd<'_>> {

@@ -12,6 +12,7 @@ pub mod mounts;
 pub mod process;
 pub mod ring;
 pub mod signals;
+pub mod stopwatch;
 pub mod trial;
 
 /// Turns a C call's -1 into the error that it set.

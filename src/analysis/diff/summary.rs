@@ -108,9 +108,14 @@ impl Summarizer {
         let ns = median(self.null_syscall_ns.clone()).filter(|ns| *ns > 0.0)?;
         let mut profile = Profile::new(host, 0);
         profile.at_start = true;
-        profile
-            .entries
-            .insert(Entry::Null, Timing { ns, noise_pct: 0.0 });
+        profile.entries.insert(
+            Entry::Null,
+            Timing {
+                ns,
+                usual_ns: None,
+                noise_pct: 0.0,
+            },
+        );
         Some(profile)
     }
 

@@ -73,7 +73,7 @@ pub struct CpuState {
     pub inserts: u64,
     pub dropped_calls: [u64; 2],
     pub dropped_slices: u64,
-    pub private: [u64; 12],
+    pub private: [u64; 14],
 }
 
 #[repr(C)]
@@ -88,6 +88,7 @@ pub struct Control {
     pub switches_only_in_windows: u64,
     pub round: u64,
     pub sample_gap_ns: u64,
+    pub sample_gap_costs: u64,
     pub number_offset: u64,
     pub namespace_device: u64,
     pub namespace_inode: u64,

@@ -13,10 +13,13 @@ use super::object::refused;
 use crate::model::observation::Watching;
 use crate::model::reason::{Reason, SystemFile};
 use crate::model::sample::Source;
-use crate::sources::probe::{Hooks, Limits, Probe, Progress, SwitchHook, Work};
+use crate::sources::probe::{Hooks, Limits, Probe, Progress, SamplePace, SwitchHook, Work};
 use crate::sources::traces::Traces;
 use crate::sys::bpf::{Map, attach_raw_tracepoint, possible_cpus};
 use crate::sys::process::monotonic_time;
+
+/// Keeps the probe's product of this and a cost from overflowing, however small the budget.
+const MOST_GAP_COSTS: f64 = 1e9;
 
 /// Where things are among the registers that a syscall saves.
 struct SavedRegisters {
@@ -111,7 +114,6 @@ impl BpfProbe {
         let mut control = Control {
             // Round 0 would match the slots that were never used.
             round: 1,
-            sample_gap_ns: u64::MAX,
             namespace_device,
             namespace_inode,
             number_offset: SAVED.number_offset,
@@ -321,9 +323,12 @@ impl Probe for BpfProbe {
         replace_events(&self.maps.fault_counters, &self.cpus, fault_counters);
     }
 
-    fn trigger_clock_samples(&mut self, rings: &[(u32, RawFd)], least_gap: Duration) {
+    fn trigger_clock_samples(&mut self, rings: &[(u32, RawFd)], pace: SamplePace) {
         replace_events(&self.maps.sample_rings, &self.cpus, rings);
-        self.change_control(|control| control.sample_gap_ns = least_gap.as_nanos() as u64);
+        self.change_control(|control| {
+            control.sample_gap_ns = pace.least_gap.as_nanos() as u64;
+            control.sample_gap_costs = (1.0 / pace.cpu_share).min(MOST_GAP_COSTS) as u64;
+        });
     }
 
     fn alarm(&self) -> Option<BorrowedFd<'_>> {

@@ -9,9 +9,9 @@ use crate::score::{
     Half, Range, Score, kept_rounds, loss_pct, median_range, new_round, read_json, replay,
 };
 use crate::support::guest::Guest;
-use crate::support::number;
+use crate::support::{list, number};
 
-const HOST_PROGRAMS: [&str; 12] = [
+const HOST_PROGRAMS: [&str; 15] = [
     "dd",
     "cat",
     "redis-server",
@@ -24,12 +24,15 @@ const HOST_PROGRAMS: [&str; 12] = [
     "cp",
     "mawk",
     "bash",
+    "ls",
+    "sed",
+    "md5sum",
 ];
 
 /// Each does a fixed amount of work and keeps the one CPU busy.
-fn programs(half: Half) -> [(&'static str, &'static str); 6] {
+fn programs(half: Half) -> &'static [(&'static str, &'static str)] {
     match half {
-        Half::BuiltOn => [
+        Half::BuiltOn => &[
             (
                 "dd",
                 "/host/dd if=/dev/zero of=/tmp/dd bs=512 count=20000 status=none",
@@ -46,7 +49,7 @@ fn programs(half: Half) -> [(&'static str, &'static str); 6] {
                 r#"/host/perl -e 'for (1..20000) { $l = "item $_"; $l =~ s/(\d+)/<$1>/; syswrite STDOUT, $l }'"#,
             ),
         ],
-        Half::HeldOut => [
+        Half::HeldOut => &[
             (
                 "tar",
                 "/host/tar --hard-dereference -cf /tmp/tar -C /tmp tree tree tree",
@@ -68,6 +71,9 @@ fn programs(half: Half) -> [(&'static str, &'static str); 6] {
                 "bash",
                 r#"/host/bash -c 'for ((i = 0; i < 2500; i++)); do echo "row $i" >/tmp/row; done'"#,
             ),
+            ("ls", "/host/ls -lnR $(yes /tmp/tree | head -n 3)"),
+            ("sed", "/host/sed -u 's/row/line/' /tmp/sql"),
+            ("md5sum", "/host/md5sum /tmp/tree/*/* /tmp/tree/*/*"),
         ],
     }
 }
@@ -132,13 +138,33 @@ fn best_time_s(rounds: &[PathBuf], kpti: &str, program: &str) -> f64 {
     best_s
 }
 
-/// The guest's loss in a recording's last whole second.
+/// The guest's loss in a recording's median second.
 fn estimate(recording: &Path, profile: Option<&Path>) -> Range {
-    let reports = replay(recording, profile);
-    let last = reports
-        .iter()
-        .rfind(|report| number(&report["interval_s"]) > 0.9);
-    loss_pct(&last.unwrap()["total"]["kpti"])
+    let mut reports = replay(recording, profile);
+    reports.retain(|report| number(&report["interval_s"]) > 0.9);
+    median_range(
+        &reports
+            .iter()
+            .map(loss_without_recorder)
+            .collect::<Vec<_>>(),
+    )
+}
+
+/// The truth is timed with no recorder, which takes a tenth or more of an emulated CPU.
+fn loss_without_recorder(report: &Value) -> Range {
+    let total = &report["total"];
+    let mut busy_pct = number(&total["busy_pct"]);
+    let mut lost = loss_pct(&total["kpti"]).map(|pct| pct * busy_pct);
+    for row in list(&report["processes"]) {
+        if row["name"] == "kptitop" && row["kpti"]["loss_pct"].is_number() {
+            let own_pct = number(&row["cpu_pct"]);
+            busy_pct -= own_pct;
+            for (lost, pct) in lost.iter_mut().zip(loss_pct(&row["kpti"])) {
+                *lost -= pct * own_pct;
+            }
+        }
+    }
+    lost.map(|lost| lost / busy_pct)
 }
 
 /// The round's two profiles, joined as `bench --baseline` joins them.

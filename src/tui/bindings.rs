@@ -10,6 +10,8 @@ use crate::output::columns;
 pub enum Place {
     Flame,
     Stacks,
+    /// The Stacks view of a live host, where a new capture can be made.
+    Capturing,
     Demo,
     Curve,
     /// One process has been opened.
@@ -27,7 +29,7 @@ impl Place {
         ("Keys", &[Self::Anywhere, Self::Past, Self::Live]),
         ("In a list", &[Self::List, Self::Process]),
         ("In 5 Curve", &[Self::Curve, Self::Demo]),
-        ("In 7 Stacks", &[Self::Stacks, Self::Flame]),
+        ("In 7 Stacks", &[Self::Stacks, Self::Capturing, Self::Flame]),
     ];
 
     fn holds(self, app: &App) -> bool {
@@ -35,6 +37,7 @@ impl Place {
         match self {
             Self::Flame => app.view == View::Stacks && app.stacks.pane == Pane::Flame,
             Self::Stacks => app.view == View::Stacks,
+            Self::Capturing => app.view == View::Stacks && is_live,
             Self::Demo => app.view == View::Curve && app.demo.is_some(),
             Self::Curve => app.view == View::Curve && app.calibration.is_none(),
             Self::Process => app.view.has_list() && app.focus().is_some(),
@@ -79,7 +82,7 @@ const fn bind(
 }
 
 use Action::{Ask, Change};
-use Place::{Anywhere, Curve, Demo, Flame, List, Live, Past, Process, Stacks};
+use Place::{Anywhere, Capturing, Curve, Demo, Flame, List, Live, Past, Process, Stacks};
 
 #[rustfmt::skip]
 pub static BINDINGS: &[Binding] = &[
@@ -92,10 +95,11 @@ pub static BINDINGS: &[Binding] = &[
     bind(Stacks, "a", ["all", "show all syscalls, and then all processes"], Change(|app, _| app.widen_stacks())),
     bind(Stacks, "/ F3", ["search", "search the frames"], Change(|app, _| app.mode = Mode::Filter)),
     bind(Stacks, "n", ["", "go to the next match"], Change(|app, _| app.stacks.go_to_next_match())),
-    bind(Stacks, "c", ["again", "capture again"], Change(|app, _| app.capture_again(|_| {}))),
-    bind(Stacks, "m", ["measure", "capture by CPU time, page faults or switches"], Change(|app, _| app.capture_next_measure())),
+    bind(Capturing, "c", ["again", "capture again"], Change(|app, _| app.capture_again(|_| {}))),
+    bind(Capturing, "m", ["measure", "capture by CPU time, page faults or switches"], Change(|app, _| app.capture_next_measure())),
     bind(Stacks, "e", ["SVG", "save the flame graph as SVG"], Ask(|_, _| Some(Effect::SaveFlameGraph))),
-    bind(Stacks, "K", ["kernel", "capture with the kernel's frames"], Change(|app, _| app.toggle_kernel_frames())),
+    bind(Capturing, "K", ["kernel", "capture with the kernel's frames"], Change(|app, _| app.toggle_kernel_frames())),
+    bind(Stacks, "c m K", ["", ""], Change(|app, _| app.refuse_in_replay())),
 
     bind(Demo, "f", ["flush", "empty the TLB at each call, as KPTI does without PCID"], Ask(App::steer_demo)),
     bind(Demo, "h", ["huge", "switch huge pages"], Ask(App::steer_demo)),

@@ -1,5 +1,5 @@
 //! KPTI's true cost to real programs, beside kptitop's estimates of it. docs/accuracy.md has the
-//! method. `cargo bench --bench accuracy` takes about 15 minutes. After `--`:
+//! method. `cargo bench --bench accuracy` takes about an hour. After `--`:
 //!
 //! - `hardware ROUND` or `emulator ROUND` measures one round, and keeps it in target/accuracy.
 //! - `report` runs the present model on the rounds that were kept, and `report built-on` leaves the
@@ -16,12 +16,14 @@ mod support;
 
 use score::Half;
 
-const ROUNDS: [&str; 3] = ["1", "2", "3"];
+const ROUNDS: [&str; 6] = ["1", "2", "3", "4", "5", "6"];
 
 fn report(halves: &[Half]) {
     for &half in halves {
         hardware::report(half);
-        emulator::report(half);
+        for reading in emulator::READINGS {
+            emulator::report(half, reading);
+        }
     }
 }
 

@@ -3,11 +3,12 @@
 use crate::support::guest::{Guest, Results};
 use crate::support::*;
 
+/// The emulator is about 30 times slower than silicon, so the budget is wider.
 const UNDER_LOAD: &str = "
 dd if=/dev/zero of=/dev/null bs=512 & load=$!
 kptitop check --format json >check
-kptitop stat 1 2 --format json >stat
-kptitop record load.kpti --duration 4
+kptitop stat 1 3 --budget 30% --format json >stat
+kptitop record load.kpti --budget 30% --duration 4
 kill $load
 ";
 

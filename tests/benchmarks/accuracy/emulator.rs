@@ -138,16 +138,22 @@ fn best_time_s(rounds: &[PathBuf], kpti: &str, program: &str) -> f64 {
     best_s
 }
 
-/// The guest's loss in a recording's median second.
-fn estimate(recording: &Path, profile: Option<&Path>) -> Range {
+/// One way of taking a loss from a report.
+pub type Reading = fn(&Value) -> Range;
+
+/// The first is what the verdict shows. The second leaves the programs' own loss undiluted.
+pub const READINGS: [(&str, Reading); 2] = [
+    ("the whole guest", |report| {
+        loss_pct(&report["total"]["kpti"])
+    }),
+    ("without the recorder", loss_without_recorder),
+];
+
+/// The loss in a recording's median second.
+fn estimate(recording: &Path, profile: Option<&Path>, reading: Reading) -> Range {
     let mut reports = replay(recording, profile);
     reports.retain(|report| number(&report["interval_s"]) > 0.9);
-    median_range(
-        &reports
-            .iter()
-            .map(loss_without_recorder)
-            .collect::<Vec<_>>(),
-    )
+    median_range(&reports.iter().map(reading).collect::<Vec<_>>())
 }
 
 /// The truth is timed with no recorder, which takes a tenth or more of an emulated CPU.
@@ -177,13 +183,13 @@ fn paired_profile(round: &Path) -> PathBuf {
 }
 
 /// Each round is priced by its own profiles, as a user's would be, and the median round is shown.
-pub fn report(half: Half) {
+pub fn report(half: Half, (subject, reading): (&str, Reading)) {
     let rounds = kept_rounds("emulator");
     if rounds.is_empty() {
         return;
     }
     println!(
-        "\nIn the emulator, {}, in percent of throughput lost:\n",
+        "\nIn the emulator, {}, in percent of throughput lost, {subject}:\n",
         half.title()
     );
     println!("| program | truth | paired | one boot | with no `bench` |\n|---|---|---|---|---|");
@@ -200,7 +206,7 @@ pub fn report(half: Half) {
                 None,
             ];
             for (found, profile) in estimates.iter_mut().zip(profiles) {
-                found.push(estimate(&recording, profile.as_deref()));
+                found.push(estimate(&recording, profile.as_deref(), reading));
             }
         }
         print!("| {name} | {truth:.0} |");

@@ -142,9 +142,9 @@ struct control {
 	u64 hook_allowance;
 	u64 switches_only_in_windows;
 	u64 round;
-	// The least time between two clock samples of a CPU, and the same in samples' costs.
+	// Two clock samples of a CPU are at least this far apart, and at least so many times the cost of one.
 	u64 sample_gap_ns;
-	u64 sample_gap_costs;
+	u64 sample_gap_over_cost;
 	// Where the saved registers hold the syscall's number.
 	u64 number_offset;
 	u64 namespace_device;
@@ -493,7 +493,7 @@ INLINE void take_clock_sample(void *context)
 	event_output(context, &sample_rings, CURRENT_CPU, &nothing, sizeof nothing);
 	u64 cost_ns = now_ns() - now;
 	state->sampling_ns += cost_ns;
-	u64 gap_ns = usual_sample_cost(state, cost_ns) * control->sample_gap_costs;
+	u64 gap_ns = usual_sample_cost(state, cost_ns) * control->sample_gap_over_cost;
 	state->next_sample_ns = now + (gap_ns > control->sample_gap_ns ? gap_ns : control->sample_gap_ns);
 }
 

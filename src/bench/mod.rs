@@ -39,13 +39,15 @@ const START_BATCH_TIME: Duration = Duration::from_micros(60);
 /// A slow or busy host gets this many rounds, however long they take.
 const FEWEST_START_ROUNDS: usize = 9;
 /// The timing at start opens no port and starts no thread.
-const START_ENTRIES: [Entry; 6] = [
+const START_ENTRIES: [Entry; 8] = [
     Entry::Null,
     Entry::Read,
     Entry::Write,
     Entry::Stat,
     Entry::Open,
     Entry::Pipe,
+    Entry::Futex,
+    Entry::Epoll,
 ];
 
 /// How hard a run works. The entries are timed between the sweep's series, so a passing

@@ -11,6 +11,8 @@ use crate::sources::turn;
 const CHECK_EVERY: Duration = Duration::from_millis(50);
 const FIRST_CHECK_AFTER: Duration = Duration::from_millis(2);
 const CHECK_WHILE_DETACHED: Duration = Duration::from_millis(250);
+/// A process that no window has caught should not stay unknown for longer than this.
+const LONG_WAIT: Duration = Duration::from_millis(500);
 /// A CPU can save up what it earns in this long, which rides out a short burst. Where there is no
 /// way back from detaching, it can save for longer.
 const RESERVE_S: f64 = 0.5;
@@ -214,7 +216,9 @@ impl Governor {
             window: self.plan.window,
             gap: self.plan.gap + self.borrowed,
         });
-        if matches!(self.mode, Mode::Window { .. }) && !matches!(next, Mode::Window { .. }) {
+        let has_closed =
+            matches!(self.mode, Mode::Window { .. }) && !matches!(next, Mode::Window { .. });
+        if has_closed || is_counting {
             self.borrowed = Duration::ZERO;
         }
         self.mode = if news.switch_hook_gave_up {
@@ -289,11 +293,12 @@ impl Governor {
     fn bring_window_forward(&mut self) {
         let now = self.last_step;
         if let Mode::Waiting { until, .. } = &mut self.mode
-            && *until > now
+            && *until > now + LONG_WAIT
             && now >= self.repaid_at
         {
-            self.borrowed = *until - now;
-            self.repaid_at = std::mem::replace(until, now);
+            let early = now + self.planner.short_gap();
+            self.borrowed = *until - early;
+            self.repaid_at = std::mem::replace(until, early);
         }
     }
 }
@@ -326,18 +331,8 @@ mod tests {
         matches!(mode, Mode::Counting(_) | Mode::Window { .. })
     }
 
-    /// Runs a minute in which, at second `t`, an attached probe takes `load(t)` of a CPU.
-    fn simulate(policy: Policy, cycle_cost_s: f64, load: fn(f64) -> f64) -> Outcome {
-        simulate_with_strangers(policy, cycle_cost_s, load, false)
-    }
-
-    fn simulate_with_strangers(
-        policy: Policy,
-        cycle_cost_s: f64,
-        load: fn(f64) -> f64,
-        always_lacks_a_process: bool,
-    ) -> Outcome {
-        let mut governor = Governor::new(Start {
+    fn new_governor(policy: Policy, cycle_cost_s: f64) -> Governor {
+        Governor::new(Start {
             mode: Mode::Counting(Events::Counted),
             policy,
             share: 0.01,
@@ -346,7 +341,12 @@ mod tests {
             cpus: &[0],
             now: Duration::ZERO,
             seed: 1,
-        });
+        })
+    }
+
+    /// Runs a minute in which, at second `t`, an attached probe takes `load(t)` of a CPU.
+    fn simulate(policy: Policy, cycle_cost_s: f64, load: fn(f64) -> f64) -> Outcome {
+        let mut governor = new_governor(policy, cycle_cost_s);
         let mut outcome = Outcome::default();
         let mut calls_s = 0.0;
         let mut wanted_s = 0.0;
@@ -384,7 +384,7 @@ mod tests {
                 governor.end_interval(Forecast {
                     calls: std::mem::take(&mut wanted_s),
                     events: 0.0,
-                    lacks_a_process: always_lacks_a_process,
+                    lacks_a_process: false,
                 });
             }
             if is_attached(governor.mode()) != was_attached {
@@ -433,17 +433,33 @@ mod tests {
     }
 
     #[test]
-    fn an_unknown_process_gets_an_early_window_and_the_budget_still_holds() {
-        let [patient, eager] = [false, true]
-            .map(|lacks| simulate_with_strangers(Policy::Windows, 0.02, |_| 0.4, lacks));
-        let early_s = |outcome: &Outcome| outcome.spent_by_second[1];
-        assert!(early_s(&patient) == 0.0 && early_s(&eager) > 0.02);
-        assert!(
-            eager.attaches <= patient.attaches + 2.0 && eager.spent_share() < 0.01,
-            "{} attaches spent {}",
-            eager.attaches,
-            eager.spent_share()
-        );
+    fn an_unknown_process_gets_one_early_window_and_the_next_is_no_sooner() {
+        let planned = Duration::from_secs(30);
+        let lacking = Forecast {
+            calls: 0.4,
+            events: 0.0,
+            lacks_a_process: true,
+        };
+        let free = News {
+            may_attach: true,
+            ..News::default()
+        };
+        let due = |governor: &Governor| match governor.mode() {
+            Mode::Waiting { until, .. } | Mode::Window { until, .. } => until,
+            mode => panic!("{mode:?}"),
+        };
+        let mut governor = new_governor(Policy::Windows, 0.02);
+        governor.mode = Mode::Waiting {
+            events: Events::Counted,
+            until: planned,
+        };
+        governor.end_interval(lacking);
+        assert!(due(&governor) < LONG_WAIT);
+        governor.step(due(&governor), free);
+        assert!(is_attached(governor.mode()));
+        governor.step(due(&governor), free);
+        governor.end_interval(lacking);
+        assert!(due(&governor) >= planned + governor.plan.gap);
     }
 
     #[test]

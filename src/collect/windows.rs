@@ -63,6 +63,11 @@ impl Planner {
         self.spent_s = share * self.open_s;
     }
 
+    /// For a window that should come soon, and still not in step with the intervals.
+    pub fn short_gap(&mut self) -> Duration {
+        Duration::from_secs_f64(SHORTEST_PERIOD_S * self.random.f64())
+    }
+
     /// `allowance` is the share of a CPU for windows and attaching. `thrift` is below 1 in debt.
     pub fn plan(&mut self, allowance: f64, thrift: f64, most_spend_s: f64) -> Plan {
         let period_s = (self.cycle_cost_s / (ATTACH_SHARE * allowance))

@@ -1,5 +1,6 @@
 //! Prices from a profile: bounded from one boot, or by difference from a boot without KPTI.
 
+use super::kernel_prices::KernelPrices;
 use super::prices::{Basis, CodePrices, DataPrices, FootprintPrices, Prices};
 use super::published::{self, FASTEST_SYSCALL_NS, KEPT_OVER_FLUSHED, KEPT_SHARE_OF_REFILL};
 use crate::model::entry::{Entry, PerEntry};
@@ -28,10 +29,6 @@ const UNLIKE_PUBLISHED: f64 = 3.0;
 /// more, and clock samples can't tell the two apart, so only the top of the range allows for it.
 const HOT_DATA_SLOWDOWN: f64 = 0.3;
 
-/// The first datagram of a call is this much slower than the rest even with the TLB kept.
-const FIRST_DATAGRAM_EXCESS: Span = Span::new(0.2, 0.12, 0.05);
-/// How other paths through the kernel may compare with the one that was timed.
-const KERNEL_UNLIKENESS: Span = Span::new(0.4, 1.0, 1.6);
 /// How real calls of one kind may compare with the one that two boots timed.
 const PAIRED_UNLIKENESS: f64 = 1.25;
 /// A context switch is no entry, but with KPTI it has a second set of page tables to look after.
@@ -54,19 +51,11 @@ pub fn prices(profile: &Profile, tlb: Tlb) -> Prices {
         Tlb::Kept => KEPT_SHARE_OF_REFILL,
         Tlb::Flushed => Span::exactly(1.0),
     };
-    let one_boot_steepness = one_boot_steepness(profile, tlb);
     let by_footprint = FootprintPrices {
         user_slowdown: USER_SLOWDOWN_OVER_TIMED * (page.added_ns / page.warm_ns),
         user_page_ns: (USER_PAGE_OVER_TIMED * page.added_ns).widened(doubt),
         share_of_flush,
-        kernel_slowdown: least_kernel_slowdown(profile, tlb),
-        kernel_steepness: PerEntry::from_fn(|entry| match entry {
-            Entry::Null => Span::default(),
-            _ => baseline
-                .and_then(|baseline| paired_steepness(profile, baseline, entry))
-                .unwrap_or(one_boot_steepness),
-        }),
-        kernel_page_ns: KERNEL_UNLIKENESS * page.added_ns,
+        kernel: KernelPrices::new(profile, baseline, tlb, page),
         is_paid: is_as_timed,
         whole_ns: whole_entry_ns(profile),
         usual_slowness: profile.usual_slowness(),
@@ -210,40 +199,6 @@ fn share_of_null_ns(profile: &Profile) -> Span {
     left_ns.zip(least_ns, |ns, least| ns.max(least).min(most_ns))
 }
 
-/// Only with KPTI on can one boot time what a flush adds to the kernel's own work.
-fn one_boot_steepness(profile: &Profile, tlb: Tlb) -> Span {
-    /// The path that is timed is a send and a receive.
-    const CALLS: f64 = 2.0;
-    let (path, excess) = match (tlb, profile.flushed_kernel_path, profile.kernel_path) {
-        (Tlb::Flushed, Some(path), _) => (path, Span::default()),
-        (Tlb::Flushed, None, Some(path)) if profile.host.flushes_at_each_entry() => {
-            (path, FIRST_DATAGRAM_EXCESS)
-        }
-        _ => return Span::default(),
-    };
-    let added_ns = excess.map(|excess| (path.added_ns - excess * path.warm_ns).max(0.0) / CALLS);
-    // This timing is a median, and the prices are of undisturbed times.
-    let warm_ns = path.warm_ns / CALLS * profile.usual_slowness();
-    added_ns * KERNEL_UNLIKENESS * warm_ns.sqrt().recip()
-}
-
-/// A version 1 profile timed no path through the kernel, so where each entry flushes, it is guessed.
-fn least_kernel_slowdown(profile: &Profile, tlb: Tlb) -> Span {
-    let published = published::kernel_slowdown(tlb);
-    if tlb == Tlb::Kept
-        || !profile.host.flushes_at_each_entry()
-        || profile.kernel_path.is_some()
-        || profile.baseline.is_some()
-    {
-        return published;
-    }
-    // Kernel code is mostly on huge pages, so it suffers no more than user code does.
-    let page = page_timing(profile);
-    let user = profile.varied_code().unwrap_or(page);
-    let most = (user.added_ns / user.warm_ns).max(published.high);
-    Span::new(published.low, (published.mid * most).sqrt(), most)
-}
-
 /// The difference between the two boots' timings of an entry.
 pub fn paired_ns(profile: &Profile, baseline: &Profile, entry: Entry) -> Span {
     let with_ns = whole_entry_ns(profile)[entry];
@@ -255,16 +210,4 @@ pub fn paired_ns(profile: &Profile, baseline: &Profile, entry: Entry) -> Span {
     Span::new(added_ns - noise_ns, added_ns, added_ns + noise_ns)
         .map(|ns| ns.max(0.0))
         .widened(PAIRED_UNLIKENESS)
-}
-
-/// What a kind of entry gained beyond the null syscall's gain is the refill of its own path.
-fn paired_steepness(profile: &Profile, baseline: &Profile, entry: Entry) -> Option<Span> {
-    profile.entry_ns(entry)?;
-    let warm_ns = baseline.entry_ns(entry)? - baseline.entry_ns(Entry::Null)?;
-    if entry == Entry::Switch || warm_ns < 1.0 {
-        return None;
-    }
-    let null_ns = paired_ns(profile, baseline, Entry::Null);
-    let beyond_ns = paired_ns(profile, baseline, entry).zip(null_ns, |all, null| all - null);
-    Some(beyond_ns.map(|ns| ns.max(0.0) / warm_ns.sqrt()).ordered())
 }

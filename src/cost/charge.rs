@@ -3,7 +3,8 @@
 //! The time from one entry to the next is split into the way in and out, the rest of the kernel, and
 //! user mode. Where KPTI is on, what it costs is inside those times, and is taken out to leave the
 //! warm gap. A what-if then adds another list's costs to that same gap. This is done three times:
-//! with every price at its bottom, at its best guess and at its top.
+//! with every price at its bottom, at its best guess and at its top. Where the host was timed, the
+//! range then goes only as far toward those two as its parts are likely to err together.
 
 use super::prices::{CodePrices, Prices, Terms};
 use super::published::FASTEST_SYSCALL_NS;
@@ -39,7 +40,7 @@ impl Gap {
         let (in_and_out_ns, kernel_share) = match &prices.code {
             CodePrices::Flat { .. } => (0.0, 0.0),
             CodePrices::ByFootprint(prices) => (
-                (prices.whole_ns[Entry::Null] * prices.usual_slowness).min(period_ns),
+                (prices.whole_ns[Entry::Null] * prices.usual_slowness.mid).min(period_ns),
                 prices.code_of(workload).kernel_share,
             ),
         };
@@ -77,8 +78,8 @@ impl Gap {
 #[derive(Clone, Copy)]
 struct Parts {
     entry_ns: f64,
-    kernel_ns: f64,
-    user_ns: f64,
+    kernel_refill_ns: f64,
+    user_refill_ns: f64,
     gap_ns: f64,
 }
 
@@ -86,14 +87,14 @@ impl Parts {
     fn of(gap: Gap, terms: &Terms) -> Self {
         Self {
             entry_ns: terms.entry_ns,
-            kernel_ns: terms.kernel.added_ns(gap.kernel_ns),
-            user_ns: terms.user_refill_ns(gap.user_ns),
+            kernel_refill_ns: terms.kernel.added_ns(gap.kernel_ns),
+            user_refill_ns: terms.user_refill_ns(gap.user_ns),
             gap_ns: gap.total_ns(),
         }
     }
 
     fn cost_ns(self) -> f64 {
-        self.entry_ns + self.kernel_ns + self.user_ns
+        self.entry_ns + self.kernel_refill_ns + self.user_refill_ns
     }
 
     /// With `c` added to each gap `g`, the loss is `c / (c + g)`.
@@ -106,8 +107,8 @@ impl Parts {
     fn likely_reach(self, extreme: Self) -> f64 {
         let errors_ns = [
             extreme.entry_ns - self.entry_ns,
-            extreme.kernel_ns - self.kernel_ns,
-            extreme.user_ns - self.user_ns,
+            extreme.kernel_refill_ns - self.kernel_refill_ns,
+            extreme.user_refill_ns - self.user_refill_ns,
         ];
         let sum_ns: f64 = errors_ns.iter().map(|ns| ns.abs()).sum();
         let likely_ns = errors_ns.into_iter().fold(0.0, f64::hypot);
@@ -129,8 +130,8 @@ impl Parts {
         let between = |own: f64, others: f64| own + share * (others - own);
         Self {
             entry_ns: between(self.entry_ns, other.entry_ns),
-            kernel_ns: between(self.kernel_ns, other.kernel_ns),
-            user_ns: between(self.user_ns, other.user_ns),
+            kernel_refill_ns: between(self.kernel_refill_ns, other.kernel_refill_ns),
+            user_refill_ns: between(self.user_refill_ns, other.user_refill_ns),
             gap_ns: between(self.gap_ns, other.gap_ns),
         }
     }
@@ -176,7 +177,7 @@ impl<'a> Unburdened<'a> {
                 .drifted(drift)
                 .loss(),
         };
-        let refill_share = mid.user_ns / mid.cost_ns().max(1e-9);
+        let refill_share = mid.user_refill_ns / mid.cost_ns().max(1e-9);
         let loss = Span::new(toward(low, 1.0 / DRIFT), mid.loss(), toward(high, DRIFT))
             .ordered()
             .widened(1.0 + self.workload.count_error)

@@ -4,6 +4,7 @@
 mod calibrated;
 mod charge;
 pub mod curve;
+mod kernel_prices;
 mod model;
 mod prices;
 mod published;

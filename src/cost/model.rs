@@ -36,6 +36,8 @@ pub struct CostModel {
     pub tariff: Tariff,
     /// What a null syscall takes in all on this host, where that was timed.
     pub null_syscall_ns: Option<f64>,
+    /// How many times that it usually takes.
+    pub usual_slowness: f64,
     /// The pid of the demo's load, and what it has timed of itself.
     pub demo: Option<(u32, TimedRefill)>,
 }
@@ -58,6 +60,7 @@ impl CostModel {
             kept,
             flushed,
             null_syscall_ns: profile.and_then(|profile| profile.entry_ns(Entry::Null)),
+            usual_slowness: profile.map_or(1.0, |profile| profile.usual_slowness().mid),
             demo: None,
         }
     }
@@ -94,7 +97,8 @@ impl CostModel {
     /// A loop of null syscalls and timed work, as this host would run it for `busy_ns`. The demo's
     /// own rates won't do, since its forced flushes and its clock are no part of what it shows.
     pub fn timed_workload(&self, timed: TimedRefill, busy_ns: f64) -> Workload {
-        let mut period_ns = timed.warm_ns + self.null_syscall_ns.unwrap_or(0.0);
+        let mut period_ns =
+            timed.warm_ns + self.null_syscall_ns.unwrap_or(0.0) * self.usual_slowness;
         if self.kpti == KptiState::On && self.tlb == Tlb::Flushed {
             period_ns += timed.added_ns.mid;
         }

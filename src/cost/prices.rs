@@ -1,5 +1,6 @@
 //! A price list for one TLB behaviour, and the terms that it sets for a workload.
 
+use super::kernel_prices::KernelPrices;
 use super::refill::{ColdCode, ColdData, ColdPath, warm_part_ns};
 use super::workload::{Code, Workload};
 use crate::model::entry::{Entry, PerEntry};
@@ -15,9 +16,6 @@ const TYPICAL_USER_PAGES: Span = Span::new(3.0, 35.0, 95.0);
 const TYPICAL_KERNEL_PAGES: Span = Span::new(10.0, 60.0, 160.0);
 /// Such a program's time in the kernel, over that of the benchmark's entries of the same kinds.
 const TYPICAL_DEPTH: f64 = 1.5;
-/// Clock samples miss the kernel's briefest code and all of its data, so more pages can need
-/// refilling than they show.
-const PAGES_PER_KERNEL_PAGE: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Basis {
@@ -62,17 +60,13 @@ pub struct FootprintPrices {
     pub user_page_ns: Span,
     /// The share of a refill that was timed after a full flush that is paid at these prices.
     pub share_of_flush: Span,
-    /// How much the kernel's own work slows at the least.
-    pub kernel_slowdown: Span,
-    /// The steepness of each kind's `ColdPath`.
-    pub kernel_steepness: PerEntry<Span>,
-    pub kernel_page_ns: Span,
+    pub kernel: KernelPrices,
     /// The host was paying these prices when it was timed.
     pub is_paid: bool,
     /// What each kind of entry takes in all, on the host as it runs now.
     pub whole_ns: PerEntry<f64>,
-    /// The times above are undisturbed ones. The host usually takes this many times as long.
-    pub usual_slowness: f64,
+    /// Entries' times are undisturbed ones. The host takes this many times as long.
+    pub usual_slowness: Span,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -117,11 +111,12 @@ impl Prices {
         };
         let timed_ns = prices.beyond_null_ns(entry);
         let refill_ns = Span::from_fn(|bound| {
-            let path = prices.cold_path(
-                prices.kernel_steepness[entry][bound],
-                TYPICAL_KERNEL_PAGES.high,
-                bound,
+            let kernel = &prices.kernel;
+            let (steepness, measured_ns) = (
+                kernel.steepness[entry][bound],
+                kernel.measured_ns[entry][bound],
             );
+            let path = kernel.path(steepness, measured_ns, TYPICAL_KERNEL_PAGES.high, bound);
             match prices.is_paid {
                 true => timed_ns - warm_part_ns(timed_ns, |ns| path.added_ns(ns)),
                 false => path.added_ns(timed_ns),
@@ -185,7 +180,7 @@ impl FootprintPrices {
         workload.code.unwrap_or_else(|| {
             let beyond_ns = weighted_sum(workload, |entry| self.beyond_null_ns(entry));
             let null_ns = workload.crossings() * self.whole_ns[Entry::Null];
-            let kernel_ns = (null_ns + TYPICAL_DEPTH * beyond_ns) * self.usual_slowness;
+            let kernel_ns = (null_ns + TYPICAL_DEPTH * beyond_ns) * self.usual_slowness.mid;
             Code {
                 kernel_share: (kernel_ns / workload.busy_ns).min(1.0),
                 user_pages: TYPICAL_USER_PAGES,
@@ -195,7 +190,8 @@ impl FootprintPrices {
     }
 
     fn set_terms(&self, terms: &mut Terms, workload: &Workload, bound: Bound) {
-        terms.entry_ns *= self.usual_slowness;
+        let slowness = self.usual_slowness[bound];
+        terms.entry_ns *= slowness;
         if let Some(timed) = workload.timed {
             terms.user = ColdCode {
                 slowdown: self.share_of_flush[bound] * timed.added_ns[bound] / timed.warm_ns,
@@ -218,8 +214,13 @@ impl FootprintPrices {
         if workload.code.is_some() {
             terms.most_user_ns = f64::INFINITY;
         }
-        let steepness = self.steepness_of_mix(workload, bound) * self.usual_slowness.sqrt();
-        terms.kernel = self.cold_path(steepness, code.kernel_pages[bound], bound);
+        let steepness = self.steepness_of_mix(workload, bound) * slowness.sqrt();
+        let measured_ns = weighted_sum(workload, |entry| self.kernel.measured_ns[entry][bound])
+            * slowness
+            / workload.crossings();
+        terms.kernel = self
+            .kernel
+            .path(steepness, measured_ns, code.kernel_pages[bound], bound);
     }
 
     /// The kinds are taken to share the time in the kernel as the benchmark's entries would. One
@@ -227,22 +228,9 @@ impl FootprintPrices {
     fn steepness_of_mix(&self, workload: &Workload, bound: Bound) -> f64 {
         let time_ns = |entry| self.beyond_null_ns(entry) + 1.0;
         let added_ns = weighted_sum(workload, |entry| {
-            self.kernel_steepness[entry][bound] * time_ns(entry).sqrt()
+            self.kernel.steepness[entry][bound] * time_ns(entry).sqrt()
         });
         added_ns / (workload.crossings() * weighted_sum(workload, time_ns)).sqrt()
-    }
-
-    fn cold_path(&self, steepness: f64, pages: f64, bound: Bound) -> ColdPath {
-        let code_ns = self.kernel_page_ns[bound] * pages;
-        ColdPath {
-            steepness,
-            most_ns: PAGES_PER_KERNEL_PAGE * code_ns,
-            at_least: ColdCode {
-                slowdown: self.kernel_slowdown[bound],
-                steady_ns: 0.0,
-                most_ns: code_ns,
-            },
-        }
     }
 }
 

@@ -175,29 +175,42 @@ fn a_path_four_times_as_long_pays_twice_the_refill_until_its_pages_are_back() {
 
 #[test]
 fn a_host_that_is_usually_slower_than_its_best_loses_the_same_share() {
-    let here = host(KptiState::On, true);
+    let mut here = host(KptiState::On, true);
+    here.mitigations
+        .insert("mds".into(), "Mitigation: Clear CPU buffers".into());
     let [quiet, shared] = [1.0, 1.5].map(|slowness| {
         let mut timed = profile(&here, 400.0, 22.0);
         for timing in timed.entries.values_mut() {
             timing.usual_ns = Some(timing.ns * slowness);
         }
         let model = CostModel::new(&here, Some(&timed));
-        loss(model.charges(&Workload::of_syscalls(2e6 / slowness)).today).mid
+        let workload = Workload::of_syscalls(2e6 / slowness);
+        let kpti = model.charges(&workload).today;
+        let others = model
+            .tariff
+            .levy(&Usage::of(&workload), Default::default(), kpti);
+        [kpti.ns.mid, others.beyond_kpti_ns.mid]
     });
-    assert!((shared / quiet - 1.0).abs() < 0.02, "{quiet} {shared}");
+    for (quiet_ns, shared_ns) in quiet.into_iter().zip(shared) {
+        assert!(
+            (shared_ns / quiet_ns - 1.0).abs() < 0.02,
+            "{quiet:?} {shared:?}"
+        );
+    }
 }
 
 #[test]
 fn a_pair_of_boots_prices_each_kind_by_its_own_difference() {
     let here = host(KptiState::On, false);
-    let mut paired = profile(&here, 400.0, 10.0);
+    let mut paired = profile(&here, 400.0, 2.0);
     paired.baseline = Some(Box::new(profile(&host(KptiState::Off, false), 100.0, 10.0)));
     paired.entries.get_mut(&Entry::Socket).unwrap().ns += 500.0;
+    paired.entries.get_mut(&Entry::Stat).unwrap().ns += 4000.0;
     let model = CostModel::new(&here, Some(&paired));
     let prices = model.prices(Tlb::Flushed);
-    let added_ns =
-        [Entry::Null, Entry::Socket].map(|entry| prices.benchmark_entry_ns(entry).mid.round());
-    assert_eq!(added_ns, [300.0, 800.0]);
+    let added_ns = [Entry::Null, Entry::Socket, Entry::Mmap, Entry::Stat]
+        .map(|entry| prices.benchmark_entry_ns(entry).mid.round());
+    assert_eq!(added_ns, [300.0, 800.0, 300.0, 4300.0]);
     assert_eq!(prices.basis, Basis::Paired);
     assert_eq!(model.prices(Tlb::Kept).basis, Basis::Calibrated);
 }

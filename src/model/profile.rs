@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::entry::Entry;
 use super::host::{Host, HostChange, KptiState};
 use super::mitigation::Defences;
+use super::span::Span;
 
 pub const FORMAT: &str = "kptitop-profile";
 /// Version 2 added `made_by`, `at_start`, `pages`, the kernel paths, `barriers`, `is_audited` and
@@ -184,12 +185,15 @@ impl Profile {
     }
 
     /// How much longer than undisturbed a null syscall usually takes. A program is watched at the
-    /// usual speed, so that is the one to price its entries at.
-    pub fn usual_slowness(&self) -> f64 {
+    /// usual speed, so that is the one to price its entries at. The host may be quiet by then.
+    pub fn usual_slowness(&self) -> Span {
         let null = self.entries.get(&Entry::Null);
-        null.and_then(|timing| Some(timing.usual_ns? / timing.ns))
-            .filter(|slowness| slowness.is_finite())
-            .map_or(1.0, |slowness| slowness.max(1.0))
+        let ratio = null.and_then(|timing| Some(timing.usual_ns? / timing.ns));
+        let usual = ratio
+            .filter(|ratio| ratio.is_finite())
+            .unwrap_or(1.0)
+            .max(1.0);
+        Span::new(1.0, usual, usual)
     }
 
     /// What a flush adds to each hot small page of the sweep: the median over sets that fit the TLB.

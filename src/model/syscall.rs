@@ -120,6 +120,7 @@ pub fn entry_for(name: &str, uses_sockets: bool) -> Entry {
         "lseek" | "_llseek" | "time" | "gettimeofday" | "clock_gettime" | "umask" | "dup"
         | "dup2" => Entry::Null,
         "getdents" | "getdents64" | "getrandom" => Entry::Read,
+        _ if name.contains("xattr") => Entry::Stat,
         _ if is_socket_call(name) => Entry::Socket,
         _ if name.starts_with("epoll_") => Entry::Epoll,
         _ if ["get", "set", "rt_sig", "syscall_", "(unknown"]
@@ -153,6 +154,12 @@ mod tests {
         let names = [Abi::X86_64, Abi::X86, Abi::Aarch64, Abi::Arm]
             .map(|abi| SyscallId { abi, number: 64 }.name());
         assert_eq!(names, ["semget", "getppid", "write", "getppid"]);
+    }
+
+    #[test]
+    fn only_a_getter_that_looks_nothing_up_is_priced_as_a_null_call() {
+        let kinds = ["getpid", "getxattr", "setxattr"].map(|name| entry_for(name, false));
+        assert_eq!(kinds, [Entry::Null, Entry::Stat, Entry::Stat]);
     }
 
     #[test]

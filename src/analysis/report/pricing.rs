@@ -277,7 +277,7 @@ impl<'a> Pricer<'a> {
             today_refill_ns: charges.today.refill_ns,
             if_kept_ns: charges.if_kept.ns,
             if_flushed_ns: charges.if_flushed.ns,
-            in_and_out_ns: workload.crossings() * each_ns.max(0.0),
+            in_and_out_ns: workload.crossings() * each_ns.max(0.0) * self.model.usual_slowness,
         }
     }
 

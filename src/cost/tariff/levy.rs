@@ -129,6 +129,7 @@ impl Levy {
 /// A usage, with its kernel time split up.
 struct Meter<'a> {
     usage: &'a Usage,
+    usual_slowness: Span,
     /// In the kernel or on the way in and out.
     kernel_ns: Span,
     /// The kernel's own work, as it runs now and as it would without the mitigations that slow it.
@@ -140,13 +141,13 @@ impl Meter<'_> {
     /// What a trigger's price is multiplied by.
     fn amount(&self, trigger: Trigger) -> Span {
         let usage = self.usage;
-        let counted = |count: f64| Span::exactly(count).widened(1.0 + usage.count_error);
+        let counted = |count: f64| (self.usual_slowness * count).widened(1.0 + usage.count_error);
         match trigger {
             Trigger::Entry => counted(usage.entries),
             Trigger::Syscall => counted(usage.syscalls),
             Trigger::KernelWork => self.bare_work_ns,
-            Trigger::Switch => Span::exactly(usage.switches),
-            Trigger::ProcessSwitch => PROCESS_SWITCH_SHARE * usage.switches,
+            Trigger::Switch => self.usual_slowness * usage.switches,
+            Trigger::ProcessSwitch => PROCESS_SWITCH_SHARE * self.usual_slowness * usage.switches,
             Trigger::VmExit | Trigger::GuestTime => Span::exactly(usage.exits()),
             Trigger::VmExitToUser => {
                 USER_EXIT_SHARE * usage.vm_exits.map_or(0.0, |it| it.for_io() as f64)
@@ -221,10 +222,9 @@ impl Tariff {
             None => {
                 levy.is_short = levy.parts.iter().any(|part| part.is_short);
                 levy.beyond_kpti_ns = levy.sum_ns(|_| true);
-                let corrected_ns =
-                    levy.beyond_kpti_ns.high + self.sum_correction_ns.high * usage.syscalls;
-                levy.beyond_kpti_ns.low +=
-                    self.sum_correction_ns.low * usage.syscalls / (1.0 + usage.count_error);
+                let correction_ns = self.sum_correction_ns * self.usual_slowness * usage.syscalls;
+                let corrected_ns = levy.beyond_kpti_ns.high + correction_ns.high;
+                levy.beyond_kpti_ns.low += correction_ns.low / (1.0 + usage.count_error);
                 let least_ns = levy.beyond_kpti_ns.mid + kpti.ns.mid - kpti.ns.high;
                 levy.beyond_kpti_ns.high = corrected_ns.max(least_ns);
             }
@@ -233,7 +233,8 @@ impl Tariff {
     }
 
     fn meter<'a>(&self, usage: &'a Usage) -> Meter<'a> {
-        let in_and_out_ns = (usage.entries * self.null_syscall_ns).min(usage.busy_ns);
+        let in_and_out_ns =
+            (usage.entries * self.null_syscall_ns * self.usual_slowness.mid).min(usage.busy_ns);
         let work_ns = match usage.kernel_ns {
             Some(ns) => Span::exactly((ns - in_and_out_ns).max(0.0)).widened(WORK_DOUBT),
             None => TYPICAL_WORK_NS * (usage.entries + usage.exits()),
@@ -247,6 +248,7 @@ impl Tariff {
         }
         Meter {
             usage,
+            usual_slowness: self.usual_slowness,
             kernel_ns: work_ns.map(|ns| ns + in_and_out_ns),
             bare_work_ns: work_ns.zip(slowdown, |ns, factor| ns / factor),
             work_ns,

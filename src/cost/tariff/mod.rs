@@ -48,6 +48,8 @@ pub struct Tariff {
     twin: Option<Twin>,
     /// The way into the kernel and out, with everything that is paid on it.
     null_syscall_ns: f64,
+    /// The prices are fitted to undisturbed timings, and paid at the host's usual speed.
+    usual_slowness: Span,
     /// The ranges of an entry's prices overlap less than their sum allows, since the whole was
     /// timed. This moves the sum's bounds in.
     sum_correction_ns: Span,
@@ -174,6 +176,7 @@ impl Tariff {
         let profile = profile.filter(|profile| profile.mismatch(host).is_none());
         let mut tariff = Self {
             null_syscall_ns: FASTEST_SYSCALL_NS + kpti_ns.mid + sum_per_syscall_ns(&rates).mid,
+            usual_slowness: profile.map_or(Span::exactly(1.0), Profile::usual_slowness),
             twin: profile.and_then(Twin::of),
             sum_correction_ns: Span::default(),
             is_calibrated: false,

@@ -88,7 +88,7 @@ pub struct Control {
     pub switches_only_in_windows: u64,
     pub round: u64,
     pub sample_gap_ns: u64,
-    pub sample_gap_costs: u64,
+    pub sample_gap_over_cost: u64,
     pub number_offset: u64,
     pub namespace_device: u64,
     pub namespace_inode: u64,

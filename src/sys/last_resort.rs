@@ -11,7 +11,8 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use nix::unistd::alarm;
 
-const SECONDS_TO_ANSWER: u32 = 1;
+/// The loop first prints the intervals that are queued, which can hold thousands of processes.
+const SECONDS_TO_ANSWER: u32 = 3;
 /// Once it has answered, it has a last interval to read and to write.
 const SECONDS_TO_FINISH: u32 = 5;
 

@@ -62,8 +62,12 @@ pub fn run(args: &args::Estimate) -> Result<()> {
         }
         return print(&json::line(&object));
     }
-    let causes =
-        Breakdown::of(charge, &workload.entries, model.prices(tlb)).causes(estimate.cpu_pct);
+    let causes = Breakdown::of(
+        charge,
+        &workload.entries,
+        &model.prices(tlb).benchmark_guesses_ns(),
+    )
+    .causes(estimate.cpu_pct);
     let kpti = text::estimate(&estimate, &describe(args, tlb), &causes);
     print(&(kpti + &text::mitigations(&items, &all)))
 }

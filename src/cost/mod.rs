@@ -18,7 +18,7 @@ pub use crate::model::span::Span;
 pub use calibrated::whole_entry_ns;
 pub use charge::{Charge, MOST_LOSS};
 pub use model::{Charges, CostModel};
-pub use prices::{Basis, Prices};
+pub use prices::Basis;
 pub use published::misfit;
 pub use tariff::{Levy, Usage};
 pub use workload::{Code, Memory, TimedRefill, Workload};

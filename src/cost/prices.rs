@@ -125,6 +125,11 @@ impl Prices {
         self.entry_ns[entry] + refill_ns
     }
 
+    /// The best guess of that, for every kind.
+    pub fn benchmark_guesses_ns(&self) -> PerEntry<f64> {
+        PerEntry::from_fn(|entry| self.benchmark_entry_ns(entry).mid)
+    }
+
     pub fn terms(&self, workload: &Workload, bound: Bound) -> Terms {
         let trips = self.trips(workload);
         let mut terms = Terms {

@@ -6,9 +6,7 @@ use std::ops::AddAssign;
 use rustc_hash::FxHashMap;
 
 use super::{Causes, Cost, Lead, Row, SyscallRate};
-use crate::cost::{
-    Charge, Charges, Code, CostModel, Estimate, MOST_LOSS, Memory, Prices, Span, Workload,
-};
+use crate::cost::{Charge, Charges, Code, CostModel, Estimate, MOST_LOSS, Memory, Span, Workload};
 use crate::model::entry::{Entry, PerEntry};
 use crate::model::host::{Arch, Host, KptiState, Tlb};
 use crate::model::reason::Reason;
@@ -104,10 +102,10 @@ pub struct Breakdown {
 
 impl Breakdown {
     /// What is not the program's own refill goes to its entries, as the benchmark's would share it.
-    pub fn of(charge: Charge, entries: &PerEntry<f64>, prices: &Prices) -> Self {
+    pub fn of(charge: Charge, entries: &PerEntry<f64>, benchmark_ns: &PerEntry<f64>) -> Self {
         let weights = PerEntry::from_fn(|entry| match entries[entry] {
             0.0 => 0.0,
-            count => count * prices.benchmark_entry_ns(entry).mid,
+            count => count * benchmark_ns[entry],
         });
         let scale = (charge.ns.mid - charge.refill_ns) / weights.sum().max(f64::MIN_POSITIVE);
         Self {
@@ -137,6 +135,8 @@ pub struct Pricer<'a> {
     pub lead: Lead,
     elapsed_ns: f64,
     kinds: FxHashMap<SyscallId, SyscallKind>,
+    /// Each takes a search to work out, and is the same for every process.
+    benchmark_ns: PerEntry<f64>,
     pub total: Bill,
     pub entries: PerEntry<f64>,
     pub breakdown: Breakdown,
@@ -152,6 +152,7 @@ impl<'a> Pricer<'a> {
             lead: Lead::for_host(model.kpti, model.tlb),
             elapsed_ns,
             kinds: FxHashMap::default(),
+            benchmark_ns: model.prices(model.tlb).benchmark_guesses_ns(),
             total: Bill::default(),
             entries: PerEntry::default(),
             breakdown: Breakdown::default(),
@@ -234,7 +235,7 @@ impl<'a> Pricer<'a> {
         let charges = self.model.charges(workload);
         let bill = self.bill_of(workload, &charges);
         let charge = charges.what_if(self.model.tlb);
-        let breakdown = Breakdown::of(charge, entries, self.model.prices(self.model.tlb));
+        let breakdown = Breakdown::of(charge, entries, &self.benchmark_ns);
         for (entry, count) in entries.iter() {
             self.entries[entry] += count;
             self.breakdown.by_entry_ns[entry] += breakdown.by_entry_ns[entry];
